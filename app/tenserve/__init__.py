@@ -1,0 +1,1 @@
+"""Serve ONNX and RTen models over HTTP."""

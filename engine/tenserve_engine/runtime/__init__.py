@@ -1,0 +1,1 @@
+"""Plans a graph and runs it."""

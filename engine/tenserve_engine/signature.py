@@ -1,0 +1,142 @@
+"""A model's inputs and outputs as callers see them, and the check of what callers send."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from tenserve_engine.errors import InputError
+from tenserve_engine.ir import (
+    Array,
+    Dim,
+    DType,
+    MapType,
+    OptionalType,
+    SequenceType,
+    TensorType,
+    ValueType,
+    dims,
+    dtypes,
+)
+
+
+@dataclass(frozen=True, slots=True)
+class ValueSpec:
+    """The type of an input or output. None stands for what is not known."""
+
+    name: str
+    kind: Literal["tensor", "sequence", "map", "optional"] = "tensor"
+    dtype: DType | None = None
+    """A tensor's element type, or a map's key type. Text is `object`."""
+    shape: tuple[int | str | None, ...] | None = None
+    """Each dimension is a size, a name or None; the last two take any size."""
+    element: "ValueSpec | None" = None
+    """What a sequence or an optional holds, or a map's values."""
+    also_accepts: tuple[DType, ...] = ()
+    """Other element types that an input takes when their values fit."""
+    labels: tuple[int | str, ...] | None = None
+    """The keys, in order, of an output that is a sequence of maps with fixed keys."""
+
+    @classmethod
+    def of(cls, name: str, value_type: ValueType | None) -> "ValueSpec":
+        match value_type:
+            case TensorType(dtype, shape):
+                return cls(name, "tensor", dtype, shape and tuple(map(_public_dim, shape)))
+            case SequenceType(element):
+                return cls(name, "sequence", element=cls.of(name, element))
+            case OptionalType(element):
+                return cls(name, "optional", element=cls.of(name, element))
+            case MapType(key, element):
+                return cls(name, "map", key, element=cls.of(name, element))
+        return cls(name)
+
+    def __str__(self) -> str:
+        dtype = "any" if self.dtype is None else dtypes.name_of(self.dtype)
+        if self.kind == "tensor":
+            return dtype + ("" if self.shape is None else _spell(self.shape))
+        return f"{self.kind}<{f'{dtype}, ' if self.kind == 'map' else ''}{self.element}>"
+
+
+def _public_dim(dim: Dim) -> int | str | None:
+    if isinstance(dim, int):
+        return dim
+    return str(dim) if all(symbol.name for symbol in dims.symbols_of(dim)) else None
+
+
+def _spell(shape: tuple[int | str | None, ...]) -> str:
+    return f"[{', '.join('?' if size is None else str(size) for size in shape)}]"
+
+
+def admit(spec: ValueSpec, given: Any) -> Any:
+    """`given` in the form that operators expect, read-only, or an error that says what is off."""
+    element = spec.element or spec
+    if spec.kind == "tensor":
+        if spec.dtype is None and spec.shape is None and isinstance(given, list):
+            return [admit(spec, item) for item in given]
+        return _admit_tensor(spec, given)
+    if spec.kind == "optional":
+        return None if given is None else admit(element, given)
+    if spec.kind == "sequence" and isinstance(given, list | tuple):
+        return [admit(element, item) for item in given]
+    if spec.kind == "map" and isinstance(given, Mapping):
+        key_type = str if spec.dtype == dtypes.STRING else int | np.integer
+        if all(isinstance(key, key_type) for key in given):
+            return dict(given)
+        raise InputError(f"input {spec.name!r} must be {spec}, but has keys of another type")
+    raise InputError(f"input {spec.name!r} must be {spec}, but got {type(given).__name__}")
+
+
+def _admit_tensor(spec: ValueSpec, given: Any) -> Array:
+    if not isinstance(given, np.ndarray | np.generic):
+        raise InputError(
+            f"input {spec.name!r} must be a numpy array of {spec}, but got {type(given).__name__}"
+        )
+    array = np.asarray(given)
+    if array.dtype != spec.dtype or array.dtype == dtypes.STRING:
+        array = _converted(spec, array)
+    shape = spec.shape
+    if shape is not None:
+        if len(shape) != array.ndim:
+            raise InputError(
+                f"input {spec.name!r} must have rank {len(shape)}, shape {_spell(shape)}, "
+                f"but got rank {array.ndim}, shape {_spell(array.shape)}"
+            )
+        for axis, size in enumerate(array.shape):
+            if size != shape[axis] and isinstance(shape[axis], int):
+                raise InputError(
+                    f"input {spec.name!r} must have size {shape[axis]} on axis {axis}, "
+                    f"shape {_spell(shape)}, but got shape {_spell(array.shape)}"
+                )
+    array = array.view() if array.flags.aligned else array.copy()
+    array.setflags(write=False)
+    return array
+
+
+def _converted(spec: ValueSpec, array: Array) -> Array:
+    if array.dtype.kind in "OSUT" and (spec.dtype is None or spec.dtype == dtypes.STRING):
+        return _as_text(spec, array)
+    if not array.dtype.isnative:
+        array = array.astype(array.dtype.newbyteorder("="))
+    if spec.dtype is None or array.dtype == spec.dtype:
+        return array
+    if array.dtype not in spec.also_accepts:
+        raise InputError(
+            f"input {spec.name!r} must be {dtypes.name_of(spec.dtype)}, "
+            f"but got {dtypes.name_of(array.dtype)}"
+        )
+    narrowed = array.astype(spec.dtype)
+    if (changed := array[narrowed != array]).size:
+        raise InputError(f"input {spec.name!r} is {spec.dtype}, which cannot hold {changed[0]}")
+    return narrowed
+
+
+def _as_text(spec: ValueSpec, array: Array) -> Array:
+    try:
+        items = [s.decode() if isinstance(s, bytes) else s for s in array.ravel().tolist()]
+    except UnicodeDecodeError as error:
+        raise InputError(f"input {spec.name!r} must be UTF-8 text: {error}") from None
+    for item in items:
+        if not isinstance(item, str):
+            raise InputError(f"input {spec.name!r} must be text, but holds {type(item).__name__}")
+    return np.array(items, object).reshape(array.shape)

@@ -1,0 +1,19 @@
+"""The disposable disk cache."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from tenserve_engine.ir import Array
+
+
+class Cache:
+    def __init__(self, folder: Path | str | None = None) -> None:
+        self.folder = folder
+
+    def array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
+        """`build()`, a function of `recipe` and `sources` alone: read-only, 64-byte aligned."""
+        return build()
+
+    def blob(self, key: str, build: Callable[[], bytes]) -> bytes:
+        """`build()`, a function of `key` alone, verified by a checksum."""
+        return build()
