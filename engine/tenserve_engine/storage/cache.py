@@ -1,13 +1,13 @@
 """The disposable disk cache."""
 
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from os import PathLike
 
 from tenserve_engine.ir import Array
 
 
 class Cache:
-    def __init__(self, folder: Path | str | None = None) -> None:
+    def __init__(self, folder: str | PathLike[str] | None = None) -> None:
         self.folder = folder
 
     def array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
