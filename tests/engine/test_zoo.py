@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from tenserve_engine import load
+from tests.support.oracle import MODES, assert_same, onnxruntime_session
+from tests.support.zoo import EVERYTHING, ZOO_MODELS, model_folder, read_cases
+
+# As a share of the largest value.
+TOLERANCE = 1e-3
+FLOAT16_TOLERANCE = 5e-3
+# Where activations are quantized, one different rounding spreads through every later layer.
+QUANTIZED_COSINE = 0.99
+COSTLY_CASES = {"inputs-b8s128"}
+
+
+def assert_close(name, actual, expected, label):
+    if not isinstance(expected, np.ndarray) or expected.dtype.kind != "f":
+        assert_same(actual, expected, rtol=0, atol=TOLERANCE, label=label)
+    elif name == "minilm-int8":
+        assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
+        cosine = np.vdot(actual, expected) / np.linalg.norm(actual) / np.linalg.norm(expected)
+        assert cosine >= QUANTIZED_COSINE, label
+    else:
+        share = FLOAT16_TOLERANCE if name == "minilm-fp16" else TOLERANCE
+        assert_same(actual, expected, rtol=0, atol=share * np.abs(expected).max(), label=label)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("name", ZOO_MODELS)
+def test_agrees_with_onnxruntime(name, mode):
+    folder = model_folder(name)
+    cases = {k: v for k, v in read_cases(folder).items() if EVERYTHING or k not in COSTLY_CASES}
+    assert len(cases) > 1
+    session = onnxruntime_session(folder / "model.onnx")
+    names = [output.name for output in session.get_outputs()]
+    model = load(folder / "model.onnx", **MODES[mode])
+    for case, feeds in cases.items():
+        actual = model.run(feeds)
+        assert list(actual) == names
+        for output, expected in zip(names, session.run(names, feeds), strict=True):
+            assert_close(name, actual[output], expected, f"{case}: {output}")

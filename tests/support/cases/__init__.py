@@ -1,0 +1,14 @@
+"""Small models that catch the faults engines and servers commonly have, by name."""
+
+import zlib
+
+import numpy as np
+
+from tests.support.cases import batching, files, operators, rewrites
+
+CASES = {
+    build.__name__: build(np.random.default_rng(zlib.crc32(build.__name__.encode())))
+    for module in (files, operators, rewrites, batching)
+    for build in module.BUILDERS
+}
+BATCH_CASES = {name: case for name, case in CASES.items() if name.startswith("batch_")}
