@@ -1,5 +1,9 @@
 """An inference engine for `.onnx` and `.rten` models, in numpy and compiled Python."""
 
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
 from tenserve_engine.analysis.batching import Batching
 from tenserve_engine.errors import (
     EngineError,
@@ -8,22 +12,40 @@ from tenserve_engine.errors import (
     RunCancelled,
     UnsupportedOperators,
 )
-from tenserve_engine.model import Model, load
+from tenserve_engine.inspection.metadata import Metadata
+from tenserve_engine.inspection.nodes import NodeInfo, Nodes
+from tenserve_engine.model import Description, Model, describe, load
 from tenserve_engine.runtime.cpus import available_threads
 from tenserve_engine.runtime.options import RunOptions, RunResult
 from tenserve_engine.signature import ValueSpec
 
 __all__ = [
     "Batching",
+    "Description",
     "EngineError",
     "InputError",
     "LoadError",
+    "Metadata",
     "Model",
+    "NodeInfo",
+    "Nodes",
     "RunCancelled",
     "RunOptions",
     "RunResult",
     "UnsupportedOperators",
     "ValueSpec",
     "available_threads",
+    "backend",
+    "describe",
     "load",
 ]
+
+if TYPE_CHECKING:
+    from tenserve_engine import backend
+else:
+
+    def __getattr__(name: str) -> ModuleType:
+        """`backend` brings in onnx's own, which few programs need, so it waits to be asked for."""
+        if name == "backend":
+            return importlib.import_module(f"{__name__}.backend")
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

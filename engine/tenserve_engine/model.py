@@ -1,12 +1,20 @@
 """A loaded model: the engine's front door."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from os import PathLike
-from typing import Any
+from typing import Any, TypeAlias
 
 from tenserve_engine.analysis.batching import Batching, prove_batching
+from tenserve_engine.errors import InputError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
+from tenserve_engine.inspection.calls import frontier, resolve_call
+from tenserve_engine.inspection.catalog import Catalog
+from tenserve_engine.inspection.examples import example_inputs
+from tenserve_engine.inspection.metadata import Metadata
+from tenserve_engine.inspection.names import Names, declared_spec
+from tenserve_engine.inspection.nodes import Nodes, Reporter
 from tenserve_engine.ir import Source
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.validation import resolve_operators
@@ -15,19 +23,72 @@ from tenserve_engine.runtime.runner import Runner
 from tenserve_engine.signature import ValueSpec, admit
 from tenserve_engine.storage.cache import Cache
 
+ModelFile: TypeAlias = str | PathLike[str] | bytes
+
+_REMEMBERED_CALLS = 64
+
 
 class Model:
-    def __init__(self, source: Source, operators: Registry, runner: Runner) -> None:
-        self._source, self._operators, self._runner = source, operators, runner
-        self.inputs = tuple(ValueSpec.of(v.name, v.type) for v in source.graph.inputs)
-        self.outputs = tuple(ValueSpec.of(v.name, v.type) for v in source.graph.outputs)
+    """A model that is ready to run, from `load`. It is safe to use from many threads at once.
+
+    Values are numpy arrays. A sequence is a list, a map a dict and an absent optional None.
+    """
+
+    def __init__(
+        self, source: Source, operators: Registry, catalog: Catalog, runner: Runner
+    ) -> None:
+        self._source = source
+        self._operators = operators
+        self._catalog = catalog
+        self._runner = runner
+        self._names = Names(source, catalog)
+        self._resolve = lru_cache(_REMEMBERED_CALLS)(partial(resolve_call, self._names))
+
+    def __repr__(self) -> str:
+        inputs, outputs = (
+            ", ".join(f"{spec.name}: {spec}" for spec in specs)
+            for specs in (self.inputs, self.outputs)
+        )
+        return f"<Model ({inputs}) -> ({outputs})>"
+
+    @cached_property
+    def inputs(self) -> tuple[ValueSpec, ...]:
+        """The inputs, in the file's order."""
+        return tuple(map(self._names.spec, self._source.graph.inputs))
+
+    @cached_property
+    def outputs(self) -> tuple[ValueSpec, ...]:
+        """The outputs, as the file declares them, completed by analysis where it says nothing."""
+        return tuple(map(self._names.spec, dict.fromkeys(self._source.graph.outputs)))
+
+    @cached_property
+    def metadata(self) -> Metadata:
+        """The file's format, opsets and properties, and counts of its parameters and operators."""
+        return Metadata.of(self._source)
+
+    @cached_property
+    def nodes(self) -> Nodes:
+        """The file's operators, values and constants, subgraphs included, indexed by id."""
+        return Nodes(Reporter(self._catalog, self._runner.planned_nodes))
 
     @cached_property
     def batching(self) -> Batching:
+        """Whether runs may be joined without changing an answer, why, and along which axes."""
         return prove_batching(self._source.graph, self._operators)
 
+    def spec(self, name: str) -> ValueSpec:
+        """The type of any value or constant that `run` can return."""
+        return self._names.spec(self._names.find(name))
+
+    def example_inputs(self, dims: Mapping[str, int] | None = None) -> dict[str, Any]:
+        """Made-up inputs, the same on every call, that most models will accept.
+
+        `dims` sets open dimensions by name. One that has no name goes by `input:axis`.
+        """
+        return example_inputs(self._source.graph, self.inputs, dims or {})
+
     def prepare(self) -> None:
-        """Compile and pack now, not on the first run."""
+        """Optimize, compile and pack now, not on the first run."""
         self._runner.prepare()
 
     def run(
@@ -37,12 +98,37 @@ class Model:
         outputs: Sequence[str] | None = None,
         options: RunOptions | None = None,
     ) -> RunResult:
-        whole = self._source.graph
-        values = {value.name: value for value in (*whole.values(), *whole.outputs)}
-        names = outputs or [spec.name for spec in self.outputs]
-        pairs = zip(whole.inputs, self.inputs, strict=True)
-        given = {value: admit(spec, inputs.get(spec.name)) for value, spec in pairs}
-        return self._runner.run(given, {name: values[name] for name in names}, options)
+        """Run the model and return a dict of values by name. The inputs are never written to.
+
+        `outputs` may name any value or constant outside subgraphs; by default it is the model's
+        outputs. Only the nodes that they need are run, and only the inputs that they need are
+        required. `inputs` may name such values too, which then replace what the model would
+        compute.
+
+        Raises `InputError` if the inputs are at fault, and `RunCancelled` as `options` directs.
+        """
+        if not isinstance(inputs, (dict, Mapping)):
+            raise InputError(f"inputs must be a dict by name, but got {type(inputs).__name__}")
+        if isinstance(outputs, str):
+            raise InputError(f"outputs must be a list of names, such as [{outputs!r}]")
+        names = tuple(outputs) if outputs else ()
+        call = self._resolve(tuple(inputs), names)
+        given = {value: admit(spec, inputs.get(name)) for name, value, spec in call.given}
+        result = self._runner.run(given, call.wanted, options)
+        for name in dict.fromkeys(names) if len(names) > 1 else ():
+            result[name] = result.pop(name)
+        return result
+
+    def partial_run(
+        self, inputs: Mapping[str, Any], *, options: RunOptions | None = None
+    ) -> RunResult:
+        """Compute all that these inputs allow.
+
+        The result holds the outputs that were reached and the values that the rest of the model
+        needs, so `run(result | other_inputs)` finishes the work without repeating any.
+        """
+        reachable = frontier(self._names, inputs)
+        return self.run(inputs, outputs=reachable, options=options) if reachable else RunResult()
 
     def save(
         self,
@@ -51,14 +137,18 @@ class Model:
         version: int = 2,
         metadata: Mapping[str, str] | None = None,
     ) -> None:
-        """Write the model as a `.rten` file."""
+        """Write the model as a `.rten` file of version 1 or 2, whole or not at all.
+
+        `metadata` adds to the file's own. Raises `EngineError`, naming the nodes, if the format
+        cannot express the model.
+        """
         from tenserve_engine.formats.rten.writer import write_rten
 
         write_rten(self._source, self._operators, path, version=version, metadata=metadata)
 
 
 def load(
-    model: str | PathLike[str] | bytes,
+    model: ModelFile,
     *,
     threads: int | None = None,
     optimize: bool = True,
@@ -68,9 +158,31 @@ def load(
     custom_ops: Mapping[str, Callable[..., Any]] | None = None,
     snapshot: bool = False,
 ) -> Model:
+    """Load an `.onnx` or `.rten` model. Raises `LoadError` if it cannot run.
+
+    Args:
+        model: A path, or the file's bytes. The format is recognised by content.
+        threads: The most that one run uses. By default, `available_threads()`.
+        optimize: Fold constants and fuse operators.
+        kernels: Use compiled kernels always, never, or (None) if the model is big enough to gain.
+        cache_dir: Where compiled kernels and prepared weights are kept between processes.
+        allowed_ops: Refuse the model if it uses any other operator.
+        custom_ops: Operators written in Python, by name.
+        snapshot: Map a private copy of the file. Otherwise the file itself is mapped, and
+            writing to it while the model lives changes answers or kills the process.
+    """
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise ValueError(f"threads must be a whole number above 0, or None, but got {threads!r}")
+    if optimize not in (True, False):
+        raise TypeError(f"optimize must be True or False, but got {optimize!r}")
+    if kernels not in (True, False, None):
+        raise TypeError(f"kernels must be True, False or None, but got {kernels!r}")
+    if isinstance(allowed_ops, str):
+        raise TypeError(f"allowed_ops must be a collection of names, such as [{allowed_ops!r}]")
     cache = Cache(cache_dir)
-    source = read_model(model, cache if snapshot else None)
+    source = read_model(_checked(model), cache if snapshot else None)
     operators = resolve_operators(source.graph, allowed_ops, custom_ops)
+    catalog = Catalog(source.graph, operators)
     runner = Runner(
         source.graph,
         operators,
@@ -78,6 +190,47 @@ def load(
         optimize=optimize,
         kernels=kernels,
         cache=cache,
-        node_id=lambda node: 0,
+        node_id=catalog.id_of,
     )
-    return Model(source, operators, runner)
+    return Model(source, operators, catalog, runner)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Description:
+    """What a file declares, and what would keep it from loading."""
+
+    inputs: tuple[ValueSpec, ...]
+    outputs: tuple[ValueSpec, ...]
+    metadata: Metadata
+    problem: str | None
+    """The message that `load` would raise."""
+    unsupported_operators: tuple[str, ...]
+
+
+def describe(model: ModelFile) -> Description:
+    """Read a model that may not load. Raises `LoadError` only if the file cannot be read."""
+    source = read_model(_checked(model))
+    problem = None
+    unsupported: tuple[str, ...] = ()
+    try:
+        resolve_operators(source.graph)
+    except UnsupportedOperators as error:
+        problem, unsupported = str(error), error.operators
+    except LoadError as error:
+        problem = str(error)
+    return Description(
+        inputs=tuple(declared_spec(source, value) for value in source.graph.inputs),
+        outputs=tuple(declared_spec(source, value) for value in source.graph.outputs),
+        metadata=Metadata.of(source),
+        problem=problem,
+        unsupported_operators=unsupported,
+    )
+
+
+def _checked(model: object) -> ModelFile:
+    if isinstance(model, str | PathLike | bytes):
+        return model
+    if isinstance(model, bytearray | memoryview):
+        return bytes(model)
+    hint = "; pass its SerializeToString()" if hasattr(model, "SerializeToString") else ""
+    raise TypeError(f"the model must be a path or bytes, but got {type(model).__name__}{hint}")

@@ -1,7 +1,8 @@
 """A model's inputs and outputs as callers see them, and the check of what callers send."""
 
+import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -23,7 +24,7 @@ from tenserve_engine.ir import (
 
 @dataclass(frozen=True, slots=True)
 class ValueSpec:
-    """The type of an input or output. None stands for what is not known."""
+    """The type of an input, an output or any other value. None stands for what is not known."""
 
     name: str
     kind: Literal["tensor", "sequence", "map", "optional"] = "tensor"
@@ -38,24 +39,73 @@ class ValueSpec:
     labels: tuple[int | str, ...] | None = None
     """The keys, in order, of an output that is a sequence of maps with fixed keys."""
 
-    @classmethod
-    def of(cls, name: str, value_type: ValueType | None) -> "ValueSpec":
-        match value_type:
-            case TensorType(dtype, shape):
-                return cls(name, "tensor", dtype, shape and tuple(map(_public_dim, shape)))
-            case SequenceType(element):
-                return cls(name, "sequence", element=cls.of(name, element))
-            case OptionalType(element):
-                return cls(name, "optional", element=cls.of(name, element))
-            case MapType(key, element):
-                return cls(name, "map", key, element=cls.of(name, element))
-        return cls(name)
+    @property
+    def size(self) -> int | None:
+        """The number of elements, if the shape is fixed."""
+        fixed = [size for size in self.shape or () if isinstance(size, int)]
+        return None if self.shape is None or len(fixed) < len(self.shape) else math.prod(fixed)
+
+    @property
+    def nbytes(self) -> int | None:
+        """The bytes in an array of this type, if its shape is fixed and it holds no text."""
+        if self.size is None or self.dtype is None or self.dtype == dtypes.STRING:
+            return None
+        return self.size * self.dtype.itemsize
+
+    def to_json(self) -> dict[str, Any]:
+        """The name, the type as `str` spells it, and a tensor's parts, in JSON's types."""
+        is_typed_tensor = self.kind == "tensor" and self.dtype is not None
+        return {
+            "name": self.name,
+            "type": str(self),
+            "dtype": self._dtype_name() if is_typed_tensor else None,
+            "shape": None if self.shape is None else list(self.shape),
+        } | ({} if self.labels is None else {"labels": list(self.labels)})
+
+    def _dtype_name(self) -> str:
+        return "any" if self.dtype is None else dtypes.name_of(self.dtype)
 
     def __str__(self) -> str:
-        dtype = "any" if self.dtype is None else dtypes.name_of(self.dtype)
+        dtype = self._dtype_name()
         if self.kind == "tensor":
             return dtype + ("" if self.shape is None else _spell(self.shape))
         return f"{self.kind}<{f'{dtype}, ' if self.kind == 'map' else ''}{self.element}>"
+
+
+def spec_of(name: str, value_type: ValueType | None) -> ValueSpec:
+    match value_type:
+        case TensorType(dtype, shape):
+            return ValueSpec(name, "tensor", dtype, shape and tuple(map(_public_dim, shape)))
+        case SequenceType(element):
+            return ValueSpec(name, "sequence", element=spec_of(name, element))
+        case OptionalType(element):
+            return ValueSpec(name, "optional", element=spec_of(name, element))
+        case MapType(key, element):
+            return ValueSpec(name, "map", key, element=spec_of(name, element))
+    return ValueSpec(name)
+
+
+def is_complete(spec: ValueSpec) -> bool:
+    if spec.element is not None:
+        return spec.element.dtype is not None
+    return spec.dtype is not None and spec.shape is not None and None not in spec.shape
+
+
+def completed(spec: ValueSpec, other: ValueSpec) -> ValueSpec:
+    """`spec`, with what it leaves unknown taken from `other` unless the two disagree."""
+    if spec.kind != other.kind:
+        is_blank = spec.kind == "tensor" and spec.dtype is None and spec.shape is None
+        return replace(other, labels=spec.labels or other.labels) if is_blank else spec
+    shape = other.shape if spec.shape is None else spec.shape
+    if shape and other.shape and len(shape) == len(other.shape):
+        shape = tuple(b if a is None else a for a, b in zip(shape, other.shape, strict=True))
+    return replace(
+        spec,
+        dtype=other.dtype if spec.dtype is None else spec.dtype,
+        shape=shape,
+        element=spec.element and other.element and completed(spec.element, other.element),
+        labels=spec.labels or other.labels,
+    )
 
 
 def _public_dim(dim: Dim) -> int | str | None:
@@ -70,11 +120,17 @@ def _spell(shape: tuple[int | str | None, ...]) -> str:
 
 def admit(spec: ValueSpec, given: Any) -> Any:
     """`given` in the form that operators expect, read-only, or an error that says what is off."""
-    element = spec.element or spec
     if spec.kind == "tensor":
+        if type(given) is np.ndarray:
+            return _admit_array(spec, given)
+        if isinstance(given, np.ndarray | np.generic):
+            return _admit_array(spec, np.asarray(given))
         if spec.dtype is None and spec.shape is None and isinstance(given, list):
             return [admit(spec, item) for item in given]
-        return _admit_tensor(spec, given)
+        raise InputError(
+            f"input {spec.name!r} must be a numpy array of {spec}, but got {type(given).__name__}"
+        )
+    element = spec.element or ValueSpec(spec.name)
     if spec.kind == "optional":
         return None if given is None else admit(element, given)
     if spec.kind == "sequence" and isinstance(given, list | tuple):
@@ -87,16 +143,11 @@ def admit(spec: ValueSpec, given: Any) -> Any:
     raise InputError(f"input {spec.name!r} must be {spec}, but got {type(given).__name__}")
 
 
-def _admit_tensor(spec: ValueSpec, given: Any) -> Array:
-    if not isinstance(given, np.ndarray | np.generic):
-        raise InputError(
-            f"input {spec.name!r} must be a numpy array of {spec}, but got {type(given).__name__}"
-        )
-    array = np.asarray(given)
-    if array.dtype != spec.dtype or array.dtype == dtypes.STRING:
+def _admit_array(spec: ValueSpec, array: Array) -> Array:
+    if array.dtype is not spec.dtype or array.dtype is dtypes.STRING:
         array = _converted(spec, array)
     shape = spec.shape
-    if shape is not None:
+    if shape is not None and shape != array.shape:
         if len(shape) != array.ndim:
             raise InputError(
                 f"input {spec.name!r} must have rank {len(shape)}, shape {_spell(shape)}, "
@@ -109,7 +160,7 @@ def _admit_tensor(spec: ValueSpec, given: Any) -> Array:
                     f"shape {_spell(shape)}, but got shape {_spell(array.shape)}"
                 )
     array = array.view() if array.flags.aligned else array.copy()
-    array.setflags(write=False)
+    array.setflags(False)
     return array
 
 

@@ -1,0 +1,1 @@
+"""A model as its file describes it: names, types, nodes, metadata and example inputs."""
