@@ -1,0 +1,1 @@
+"""Operators on plain tensors: elementwise maths, reductions, layout, indexing and products."""

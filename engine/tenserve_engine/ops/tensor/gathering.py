@@ -1,0 +1,118 @@
+"""Reading elements by index."""
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ops.registry import op
+from tenserve_engine.ops.site import Site, normalize_axis
+from tenserve_engine.ops.tensor.operands import not_integers, require_indices, require_rank
+from tenserve_engine.ops.tensor.rules import moves_elements, replaced, static
+
+
+def _gather_rows(site: Site, position: int, axis: int) -> int | None:
+    gathered = normalize_axis(site["axis"], site.rank(0))
+    if position:
+        return gathered + axis
+    if axis == gathered:
+        return None
+    return axis if axis < gathered else axis + site.rank(1) - 1
+
+
+@op(
+    "Gather",
+    shape=lambda site: replaced(site.shape(0), site["axis"], *site.shape(1)),
+    values=moves_elements,
+    rows=_gather_rows,
+)
+def gather(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
+    axis = normalize_axis(axis, data.ndim)
+    if indices.dtype.kind not in "iu":
+        raise not_integers(indices, "indices")
+    if not data.size:
+        require_indices(indices, axis, data.shape[axis])
+    leading = (slice(None),) * axis
+    try:
+        if not indices.ndim:
+            return data[(*leading, indices.item(), ...)]
+        # `take` is the quicker, but first copies all of any other table.
+        if data.flags.aligned and data.flags.c_contiguous:
+            return data.take(indices, axis)
+        return data[(*leading, indices)]
+    except IndexError:
+        require_indices(indices, axis, data.shape[axis])
+        raise
+
+
+def element_index(data: Array, indices: Array, axis: int) -> tuple[Array, ...]:
+    """The numpy index of what GatherElements reads and ScatterElements writes."""
+    axis = normalize_axis(axis, data.ndim)
+    others = (other for other in range(data.ndim) if other != axis)
+    if indices.ndim != data.ndim or any(indices.shape[a] > data.shape[a] for a in others):
+        raise OperatorError(
+            f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}: "
+            f"they need the same rank, and may be larger only on axis {axis}"
+        )
+    require_indices(indices, axis, data.shape[axis])
+    if not indices.size:
+        return (indices,) * data.ndim
+    grid = np.indices(indices.shape, sparse=True)
+    return (*grid[:axis], indices, *grid[axis + 1 :])
+
+
+def _gather_elements_rows(site: Site, position: int, axis: int) -> int | None:
+    if axis == normalize_axis(site["axis"], site.rank(0)):
+        return axis if position else None
+    return axis if site.shape(0)[axis] == site.shape(1)[axis] else None
+
+
+@op("GatherElements", since=11, shape=lambda site: site.shape(1), rows=_gather_elements_rows)
+def gather_elements(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
+    return data[element_index(data, indices, axis)]
+
+
+def tuple_index(data: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
+    """The numpy index of what GatherND reads and ScatterND writes."""
+    require_rank(indices, 1, "indices")
+    if not 0 <= batch_dims < min(indices.ndim, data.ndim):
+        raise OperatorError(f"batch_dims is {batch_dims}, but must be below both inputs' ranks")
+    if (
+        batch_dims + indices.shape[-1] > data.ndim
+        or indices.shape[:batch_dims] != data.shape[:batch_dims]
+    ):
+        raise OperatorError(
+            f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)} "
+            f"with {batch_dims} batch axes"
+        )
+    columns = [indices[..., column] for column in range(indices.shape[-1])]
+    for axis, column in enumerate(columns, batch_dims):
+        require_indices(column, axis, data.shape[axis])
+    if not batch_dims or not indices.size:
+        return (*columns[:1] * batch_dims, *columns)
+    return (*np.indices(indices.shape[:-1], sparse=True)[:batch_dims], *columns)
+
+
+def _first_whole_axis(site: Site) -> int:
+    """The first axis of the data that GatherND neither batches over nor indexes."""
+    return int(site["batch_dims"]) + static(site.shape(1)[-1:])[0]
+
+
+def _gather_nd_shape(site: Site) -> Shape:
+    return site.shape(1)[:-1] + site.shape(0)[_first_whole_axis(site) :]
+
+
+def _gather_nd_rows(site: Site, position: int, axis: int) -> int | None:
+    if position:
+        return axis if axis < site.rank(1) - 1 else None
+    if axis < site["batch_dims"]:
+        return axis
+    past = axis - _first_whole_axis(site)
+    return site.rank(1) - 1 + past if past >= 0 else None
+
+
+@op("GatherND", since=11, shape=_gather_nd_shape, rows=_gather_nd_rows)
+def gather_nd(data: Array, indices: Array, /, *, batch_dims: int = 0) -> Array:
+    index = tuple_index(data, indices, batch_dims)
+    if not indices.shape[-1]:
+        raise OperatorError("the last axis of indices is empty, so they name no position")
+    return data[(*index, ...)]

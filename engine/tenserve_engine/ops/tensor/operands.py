@@ -1,0 +1,81 @@
+"""Reading and checking operands."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, dtypes
+from tenserve_engine.ops.site import normalize_axis
+
+
+def integers(operand: Array, name: str) -> list[int]:
+    if operand.dtype.kind not in "iu":
+        raise not_integers(operand, name)
+    elements: list[int] = (operand if operand.ndim == 1 else operand.ravel()).tolist()
+    return elements
+
+
+def integer(operand: Array, name: str) -> int:
+    return integers(scalar(operand, name), name)[0]
+
+
+def scalar(operand: Array, name: str) -> Array:
+    """Exporters often write a one-element vector where the standard wants a scalar."""
+    if operand.size != 1:
+        raise OperatorError(f"{name} must be one value, but has shape {list(operand.shape)}")
+    return operand.reshape(()) if operand.ndim else operand
+
+
+def sizes(operand: Array, name: str) -> list[int]:
+    elements = integers(operand, name)
+    if elements and min(elements) < 0:
+        raise OperatorError(f"{name} must not be negative, but got {elements}")
+    return elements
+
+
+def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:
+    normalized = [normalize_axis(axis, rank) for axis in axes]
+    if len(set(normalized)) != len(normalized):
+        raise OperatorError(f"axes {normalized} name an axis twice")
+    return normalized
+
+
+def require_choice(name: str, value: object, choices: Collection[object]) -> None:
+    if value not in choices:
+        raise OperatorError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
+
+
+def require_rank(x: Array, least: int, name: str = "the input") -> None:
+    if x.ndim < least:
+        raise OperatorError(f"{name} needs at least {least} axes, but has shape {list(x.shape)}")
+
+
+def require_indices(indices: Array, axis: int, size: int) -> None:
+    if indices.dtype.kind not in "iu":
+        raise not_integers(indices, "indices")
+    for index in (int(indices.max()), int(indices.min())) if indices.size else ():
+        if not -size <= index < size:
+            remedy = f". Use indices from {-size} to {size - 1}" if size else ""
+            raise OperatorError(f"index {index} is outside axis {axis} of size {size}{remedy}")
+
+
+def not_integers(operand: Array, name: str) -> OperatorError:
+    return OperatorError(f"{name} must be integers, not {dtypes.name_of(operand.dtype)}")
+
+
+def mixed_types(*operands: Array) -> OperatorError:
+    names = " and ".join(dict.fromkeys(dtypes.name_of(operand.dtype) for operand in operands))
+    return OperatorError(f"the inputs are {names}, but must be of one type. Insert a Cast")
+
+
+def unbroadcastable(*shapes: Sequence[int]) -> OperatorError:
+    spelled = " and ".join(str(list(shape)) for shape in shapes)
+    return OperatorError(f"shapes {spelled} do not broadcast: aligned sizes must be equal or 1")
+
+
+def require_broadcast_to(operand: Array, shape: Sequence[int], name: str) -> None:
+    """For operands that may be stretched to a shape, but must not stretch it."""
+    aligned = zip(operand.shape[::-1], shape[::-1], strict=False)
+    if operand.ndim > len(shape) or any(size not in (1, target) for size, target in aligned):
+        raise OperatorError(
+            f"{name} has shape {list(operand.shape)}, which does not broadcast to {list(shape)}"
+        )

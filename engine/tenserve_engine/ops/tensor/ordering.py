@@ -1,0 +1,95 @@
+"""Finding the largest and smallest elements along an axis."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array
+from tenserve_engine.ops.registry import PartialShape, op
+from tenserve_engine.ops.site import Site, normalize_axis
+from tenserve_engine.ops.tensor.operands import integer
+from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.rules import dims_or_none, off_axis, replaced
+
+# Shorter axes are sorted whole, which is quicker than selecting first.
+_WORTH_SELECTING = 256
+
+
+def _position_shape(site: Site) -> PartialShape:
+    return replaced(site.shape(0), site["axis"], *[1] * bool(site["keepdims"]))
+
+
+def _position_rows(site: Site, position: int, axis: int) -> int | None:
+    searched = normalize_axis(site["axis"], site.rank(0))
+    return None if axis == searched else axis - (axis > searched and not site["keepdims"])
+
+
+def _declare_search(name: str, search: Callable[..., Array]) -> None:
+    @op(name, shape=_position_shape, rows=_position_rows)
+    def position(
+        x: Array, /, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+    ) -> Array:
+        size = x.shape[normalize_axis(axis, x.ndim)]
+        if not size:
+            raise OperatorError(f"axis {axis} of shape {list(x.shape)} has no element to choose")
+        if select_last_index:
+            return size - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+        return search(widened(x), axis, keepdims=bool(keepdims))
+
+
+_declare_search("ArgMax", np.ndarray.argmax)
+_declare_search("ArgMin", np.ndarray.argmin)
+
+
+def _sort_keys(x: Array, *, largest: bool) -> Array:
+    """Integers that ascend in the wanted order. NaN counts as larger than any number."""
+    keys = widened(x)
+    if keys.dtype.kind == "f":
+        # Adding zero turns -0 into 0; flipping a negative float's other bits makes it order right.
+        bits = np.where(np.isnan(keys), np.nan, keys + 0).view(f"i{keys.itemsize}")
+        keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+    return ~keys if largest else keys
+
+
+def _first_in_order(keys: Array, k: int) -> Array:
+    """Where the k smallest keys of the last axis are, ties going to the earlier."""
+    size = keys.shape[-1]
+    if size < max(_WORTH_SELECTING, 2 * k) or not k or not keys.size:
+        return keys.argsort(kind="stable")[..., :k]
+    threshold = np.partition(keys, k - 1)[..., k - 1 : k]
+    chosen = keys <= threshold
+    surplus = chosen.sum(-1, keepdims=True) - k
+    if surplus.any():
+        tied = keys == threshold
+        chosen &= ~tied | (tied[..., ::-1].cumsum(-1)[..., ::-1] > surplus)
+    candidates = (np.flatnonzero(chosen) % size).reshape(*keys.shape[:-1], k)
+    order = np.take_along_axis(keys, candidates, -1).argsort(kind="stable")
+    return np.take_along_axis(candidates, order, -1)
+
+
+def _top_k_shape(site: Site) -> PartialShape:
+    (k,) = dims_or_none(site, 1) if site.has(1) else (site["k"],)
+    return replaced(site.shape(0), site["axis"], k)
+
+
+def _top_k(x: Array, k: int, axis: int, *, largest: bool) -> tuple[Array, Array]:
+    size = x.shape[normalize_axis(axis, x.ndim)]
+    if not 0 <= k <= size:
+        raise OperatorError(f"k is {k}, but must be from 0 to {size}, the size of axis {axis}")
+    keys = _sort_keys(x.swapaxes(axis, -1), largest=largest)
+    indices = _first_in_order(keys, k).swapaxes(axis, -1)
+    return np.take_along_axis(x, indices, axis), indices
+
+
+@op("TopK", until=9, shape=_top_k_shape, rows=off_axis)
+def top_k_by_attribute(x: Array, /, *, k: int, axis: int = -1) -> tuple[Array, Array]:
+    return _top_k(x, k, axis, largest=True)
+
+
+@op("TopK", since=10, shape=_top_k_shape, rows=off_axis)
+def top_k(
+    x: Array, k: Array, /, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> tuple[Array, Array]:
+    """Any order will do when `sorted` is off, so the result is always sorted."""
+    return _top_k(x, integer(k, "k"), axis, largest=bool(largest))

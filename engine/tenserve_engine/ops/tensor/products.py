@@ -1,0 +1,173 @@
+"""Matrix products and determinants."""
+
+import math
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, DType, Shape, dtypes
+from tenserve_engine.ops.registry import op
+from tenserve_engine.ops.rows import broadcasting
+from tenserve_engine.ops.rules import broadcast_shapes
+from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.operands import (
+    mixed_types,
+    require_broadcast_to,
+    require_indices,
+    require_rank,
+)
+from tenserve_engine.ops.tensor.precision import in_float, widened
+from tenserve_engine.ops.tensor.rules import same_axis_except
+
+# Up to this many elements an integer product takes less time than looking for a faster way.
+_SMALL = 256
+
+
+def working_dtype(terms: int, *operands: Array) -> DType:
+    """A type that BLAS has, if sums of that many products of these operands are sound in one."""
+    dtype = operands[0].dtype
+    if any(operand.dtype != dtype for operand in operands):
+        raise mixed_types(*operands)
+    if dtype.kind not in "iu":
+        return dtypes.FLOAT32 if dtype.itemsize < 4 else dtype
+    if all(operand.size <= _SMALL for operand in operands):
+        return dtype
+    peaks = (max(int(x.max(initial=0)), -int(x.min(initial=0))) for x in operands)
+    bound = terms * math.prod(peaks)
+    if bound > 2**53:
+        return dtype
+    return np.dtype(np.float32 if bound <= 2**24 else np.float64)
+
+
+def rounded_to(result: Array, dtype: DType) -> Array:
+    """Integers wrap around, as they would have in their own arithmetic."""
+    if dtype.kind in "iu" and result.dtype.kind == "f":
+        result = result.astype(np.int64)
+    return result.astype(dtype, copy=False)
+
+
+def _product(a: Array, b: Array) -> Array:
+    try:
+        if b.ndim == 2 and a.ndim > 2 and a.size:
+            rows: Array = a.reshape(-1, a.shape[-1]) @ b
+            return rows.reshape(*a.shape[:-1], b.shape[1])
+        return np.asarray(a @ b)
+    except ValueError:
+        raise OperatorError(
+            f"cannot multiply shapes {list(a.shape)} and {list(b.shape)}: the inner sizes must be "
+            "equal, and any leading sizes must broadcast"
+        ) from None
+
+
+def _matmul_shape(site: Site) -> Shape:
+    a, b = site.shape(0), site.shape(1)
+    return broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def _matmul_rows(site: Site, position: int, axis: int) -> int | None:
+    rank, other_rank = site.rank(position), site.rank(1 - position)
+    if rank == 1 or axis == rank - 1 - position:
+        return None
+    if other_rank == 1:
+        return min(axis, rank - 2)
+    return axis + max(other_rank - rank, 0)
+
+
+@op("MatMul", shape=_matmul_shape, rows=_matmul_rows)
+def matmul(a: Array, b: Array, /) -> Array:
+    if a.dtype == b.dtype and a.dtype.char in "fd":
+        return _product(a, b)
+    working = working_dtype(a.shape[-1] if a.ndim else 0, a, b)
+    return rounded_to(_product(np.asarray(a, working), np.asarray(b, working)), a.dtype)
+
+
+def _gemm_shape(site: Site) -> Shape:
+    a, b = site.shape(0), site.shape(1)
+    rows = a[:-2] + a[-1:] if site["transA"] and len(a) > 1 else a[:-1]
+    return (*rows, b[0 if site["transB"] else 1])
+
+
+def _gemm_rows(site: Site, position: int, axis: int) -> int | None:
+    rank = site.rank(0)
+    if position == 2:
+        return broadcasting(site, position, axis)
+    if position == 1:
+        return rank - 1 if axis == (0 if site["transB"] else 1) else None
+    contracted = max(rank - 2, 0) if site["transA"] else rank - 1
+    return None if axis == contracted else min(axis, rank - 2)
+
+
+@op("Gemm", since=7, shape=_gemm_shape, rows=_gemm_rows)
+def gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    /,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    if b.ndim != 2:
+        raise OperatorError(f"B must be a matrix, but has shape {list(b.shape)}")
+    left = a.mT if transA and a.ndim > 1 else a
+    result = matmul(widened(left), widened(b.T if transB else b))
+    if result.dtype.kind in "iu" and (alpha, beta) != (1, 1):
+        result = result.astype(np.float64)
+    if alpha != 1:
+        result *= alpha
+    if c is not None and beta != 0:
+        if c.dtype != a.dtype:
+            raise mixed_types(a, c)
+        require_broadcast_to(c, result.shape, "C")
+        result += widened(c) if beta == 1 else widened(c) * beta
+    return rounded_to(result, a.dtype)
+
+
+def _grouped_shape(site: Site) -> Shape:
+    return site.shape(0)[0], site.shape(2)[1], site.shape(1)[1 if site["transB"] else 2]
+
+
+@op(
+    "GroupedMatMul",
+    since=29,
+    shape=_grouped_shape,
+    rows=lambda site, position, axis: 0 if position in (0, 2) and axis == 0 else None,
+)
+def grouped_matmul(
+    x: Array, weights: Array, groups: Array, bias: Array | None = None, /, *, transB: int = 0
+) -> Array:
+    if (x.ndim, weights.ndim, groups.ndim) != (2, 3, 2) or len(x) != len(groups):
+        raise OperatorError(
+            f"shapes {list(x.shape)}, {list(weights.shape)} and {list(groups.shape)} "
+            "must be [M, K], [G, K, N] and [M, S]"
+        )
+    matrices = weights.mT if transB else weights
+    count, _, columns = matrices.shape
+    if bias is not None and bias.shape != (count, columns):
+        raise OperatorError(f"the bias has shape {list(bias.shape)}, not [{count}, {columns}]")
+    if groups.size and groups.min() < 0:
+        raise OperatorError(f"group index {groups.min()} is negative")
+    require_indices(groups, 0, count)
+    result = np.empty((*groups.shape, columns), x.dtype)
+    for group in np.unique(groups):
+        rows, slots = np.nonzero(groups == group)
+        # One product per row: how many rows chose this group must not change their rounding.
+        stacked = matmul(widened(x[rows, None]), widened(matrices[group, None]))[:, 0]
+        result[rows, slots] = stacked if bias is None else stacked + widened(bias[group])
+    return result
+
+
+@op(
+    "Det",
+    since=11,
+    shape=lambda site: site.shape(0)[:-2],
+    rows=same_axis_except(lambda site: (-2, -1)),
+)
+@in_float
+def det(x: Array, /) -> Array:
+    require_rank(x, 2)
+    if x.shape[-1] != x.shape[-2]:
+        raise OperatorError(f"the matrices in shape {list(x.shape)} are not square")
+    return np.asarray(np.linalg.det(x))
