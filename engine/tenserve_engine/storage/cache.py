@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Sequence
 from os import PathLike
+from pathlib import Path
 
 from tenserve_engine.ir import Array
+from tenserve_engine.storage.mapping import Contents, map_file
 
 
 class Cache:
@@ -17,3 +19,6 @@ class Cache:
     def blob(self, key: str, build: Callable[[], bytes]) -> bytes:
         """`build()`, a function of `key` alone, verified by a checksum."""
         return build()
+
+    def snapshot(self, path: Path) -> Contents:
+        return Contents.of(memoryview(bytes(map_file(path).buffer)))

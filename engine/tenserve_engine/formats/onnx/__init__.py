@@ -1,0 +1,1 @@
+"""Reads `.onnx` files, leaving their weights where they are."""
