@@ -1,0 +1,1 @@
+"""Operators that ONNX Runtime defines, which its optimizers and quantizers write into files."""

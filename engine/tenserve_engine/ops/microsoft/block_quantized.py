@@ -1,0 +1,152 @@
+"""Operators whose weights are packed into bytes and quantized in blocks."""
+
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array
+from tenserve_engine.ops.nn.convolution import runs
+from tenserve_engine.ops.nn.operands import positive, require_shape, require_within
+from tenserve_engine.ops.registry import MICROSOFT, op
+from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.tensor.precision import widened
+
+# Weights are expanded this many at a time, so that they go from the cache into the product.
+_PANEL_ELEMENTS = 1 << 18
+
+
+@cache
+def _byte_table(bits: int) -> Array:
+    """For each byte, its fields as float32, lowest first, in one opaque item."""
+    fields = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
+    return fields.astype(np.float32).view(f"V{32 // bits}").ravel()
+
+
+def _unpacked(packed: Array, bits: int) -> Array:
+    """The fields of each byte along the last axis, as a new float32 array."""
+    if bits == 8:
+        return packed.astype(np.float32)
+    return _byte_table(bits).take(packed, mode="clip").view(np.float32)
+
+
+def _as_matrix(name: str, x: Array, height: int, width: int) -> Array:
+    if x.size != height * width:
+        raise OperatorError(f"{name} has {x.size} values; it must have {height} × {width}")
+    return x.reshape(height, width)
+
+
+class BlockWeights(NamedTuple):
+    """MatMulNBits' weight, checked and in one layout: a row for each of the N outputs."""
+
+    packed: Array
+    """uint8 [N, blocks * block_size * bits / 8], with the first element in the lowest bits."""
+    scales: Array
+    """float32 [N, blocks]."""
+    zero_points: Array
+    """float32 [N, blocks]; a broadcast view where the node has none."""
+    block_of: Array | None
+    """The block of each of the K inputs, if they are not in order."""
+    depth: int
+    """K."""
+    bits: int
+    block_size: int
+
+    def dequantized(self, outputs: slice = slice(None)) -> Array:
+        """These rows of the float32 [N, K] weight."""
+        values = _unpacked(self.packed[outputs], self.bits)
+        scales, zero_points = self.scales[outputs], self.zero_points[outputs]
+        if self.block_of is not None:
+            steps = values[:, : self.depth] - zero_points[:, self.block_of]
+            return np.multiply(steps, scales[:, self.block_of], out=steps)
+        blocks = values.reshape(*scales.shape, self.block_size)
+        blocks -= zero_points[..., None]
+        blocks *= scales[..., None]
+        return values[:, : self.depth]
+
+
+def leading_axes(site: Site, position: int, axis: int) -> int | None:
+    """The operator works on vectors along the first input's last axis."""
+    return axis if position == 0 and axis < site.rank(0) - 1 else None
+
+
+@op(
+    "MatMulNBits",
+    domain=MICROSOFT,
+    shape=lambda site: (*site.shape(0)[:-1], site["N"]),
+    dtype=input_dtype,
+    rows=leading_axes,
+)
+class MatMulNBits:
+    """`accuracy_level` only permits less precision, so the product is always in float32."""
+
+    def __init__(
+        self,
+        *,
+        K: int,
+        N: int,
+        block_size: int,
+        accuracy_level: int = 0,
+        bits: int = 4,
+        weight_prepacked: int = 0,
+    ) -> None:
+        require_choice("bits", bits, (2, 4, 8))
+        if weight_prepacked:
+            raise OperatorError("its weight is packed for a GPU; quantize the model for the CPU")
+        if block_size < 16 or block_size.bit_count() != 1:
+            raise OperatorError(f"block_size is {block_size}; it must be a power of two from 16 up")
+        self.depth, self.width = positive("K", K), positive("N", N)
+        self.bits, self.block_size = bits, block_size
+
+    def weights(
+        self,
+        packed: Array,
+        scales: Array,
+        zero_points: Array | None = None,
+        block_of: Array | None = None,
+    ) -> BlockWeights:
+        """From the node's inputs 1 to 4."""
+        width, bits, blocks = self.width, self.bits, -(-self.depth // self.block_size)
+        if packed.dtype != np.uint8:
+            raise OperatorError(f"B is {packed.dtype}; it must be uint8")
+        packed = _as_matrix("B", packed, width, blocks * self.block_size * bits // 8)
+        scales = _as_matrix("scales", widened(scales), width, blocks)
+        if zero_points is None:
+            zero_points = np.broadcast_to(np.float32(2 ** (bits - 1)), scales.shape)
+        elif zero_points.dtype == np.uint8:
+            zero_points = _as_matrix("zero_points", zero_points, width, -(-blocks * bits // 8))
+            zero_points = _unpacked(zero_points, bits)[:, :blocks]
+        else:
+            zero_points = _as_matrix("zero_points", widened(zero_points), width, blocks)
+        if block_of is not None:
+            block_of = block_of[: self.depth]
+            require_shape("g_idx", block_of, self.depth)
+            require_within("g_idx", block_of, 0, blocks - 1)
+        return BlockWeights(
+            packed, scales, zero_points, block_of, self.depth, bits, self.block_size
+        )
+
+    def __call__(
+        self,
+        x: Array,
+        packed: Array,
+        scales: Array,
+        zero_points: Array | None = None,
+        block_of: Array | None = None,
+        bias: Array | None = None,
+        /,
+    ) -> Array:
+        require_shape("the input", x, *x.shape[:-1], self.depth)
+        vectors = widened(x).reshape(-1, self.depth)
+        y = np.zeros((len(vectors), self.width), vectors.dtype)
+        if packed.size:
+            weights = self.weights(packed, scales, zero_points, block_of)
+            for outputs in runs(self.width, max(_PANEL_ELEMENTS // self.depth, len(vectors))):
+                np.matmul(vectors, weights.dequantized(outputs).T, out=y[:, outputs])
+        if bias is not None:
+            require_shape("the bias", bias, self.width)
+            y += widened(bias)
+        return y.reshape(*x.shape[:-1], self.width).astype(x.dtype, copy=False)

@@ -1,0 +1,173 @@
+"""Integer products. numpy's own are slow, so these use float BLAS, wherever every sum is exact."""
+
+import math
+from functools import partial
+
+import numpy as np
+
+from tenserve_engine.ir import Array, DType, Shape, dims, dtypes
+from tenserve_engine.ops import rows
+from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, runs, with_bias
+from tenserve_engine.ops.nn.operands import require_shape
+from tenserve_engine.ops.nn.quantized.linear import centered, limits_of, round_to
+from tenserve_engine.ops.registry import RowsRule, op
+from tenserve_engine.ops.rules import broadcast_shapes
+from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_rank, scalar
+from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.products import matmul
+
+_LARGEST_EXACT_FLOAT32 = 2**24
+
+
+def _reach(dtype: DType, zero_point: Array | None) -> float:
+    """The largest magnitude that a value can have once it is centered."""
+    low, high = limits_of(dtype)
+    if zero_point is None or not zero_point.size:
+        return max(-low, high)
+    return max(float(zero_point.max()) - low, high - float(zero_point.min()))
+
+
+def _exact_terms(a: Array, a_zero: Array | None, b: Array, b_zero: Array | None) -> int:
+    """How many products float32 can sum without rounding."""
+    return int(_LARGEST_EXACT_FLOAT32 // (_reach(a.dtype, a_zero) * _reach(b.dtype, b_zero)))
+
+
+def for_each_row(name: str, values: Array, a: Array) -> Array:
+    if values.size == 1:
+        return values.reshape(())
+    values = values[:, None] if values.ndim == 1 else values
+    require_broadcast_to(values, (*a.shape[:-1], 1), name)
+    return values
+
+
+def for_each_column(name: str, values: Array, b: Array) -> Array:
+    if values.size == 1:
+        return values.reshape(())
+    require_broadcast_to(values, (*b.shape[:-2], 1, b.shape[-1]), name)
+    return values
+
+
+def product_shape(site: Site, weight: int = 1) -> Shape:
+    a, b = site.shape(0), site.shape(weight)
+    return broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def _rows_with_one_scale(weight: int) -> RowsRule:
+    """Only the left operand's axes, and only if it has a single scale and zero point."""
+
+    def rule(site: Site, position: int, axis: int) -> int | None:
+        shared = (p for p in site.given if p not in (0, weight))
+        if position or any(site.rank(p) > 1 for p in shared) or site.rank(weight) > 2:
+            return None
+        own = (2,) if weight == 1 else (1, 2, 6, 7)
+        if any(site.has(p) and dims.product(site.shape(p)) != 1 for p in own):
+            return None
+        return axis if axis < site.rank(0) - 1 else None
+
+    return rule
+
+
+@op("MatMulInteger", since=10, shape=product_shape, rows=_rows_with_one_scale(1))
+def matmul_integer(
+    a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None, /
+) -> Array:
+    if a_zero is not None:
+        a_zero = for_each_row("A's zero point", a_zero, a)
+    if b_zero is not None:
+        b_zero = for_each_column("B's zero point", b_zero, b)
+    left, right = centered(a, a_zero), centered(b, b_zero)
+    parts = runs(a.shape[-1], _exact_terms(a, a_zero, b, b_zero)) if a.ndim else []
+    if len(parts) < 2 or b.ndim < 2 or a.shape[-1] != b.shape[-2]:
+        wide = np.float64 if len(parts) > 1 else np.float32
+        return np.asarray(matmul(np.asarray(left, wide), np.asarray(right, wide))).astype(np.int32)
+    first, *others = parts
+    total = matmul(left[..., first], right[..., first, :]).astype(np.int32)
+    for part in others:
+        total += matmul(left[..., part], right[..., part, :]).astype(np.int32)
+    return total
+
+
+@op(
+    "QLinearMatMul",
+    since=10,
+    shape=partial(product_shape, weight=3),
+    rows=_rows_with_one_scale(3),
+)
+def qlinear_matmul(
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    /,
+) -> Array:
+    if dtypes.is_integer(a.dtype) and dtypes.is_integer(b.dtype):
+        sums = matmul_integer(a, b, a_zero, b_zero).astype(np.float32)
+    else:
+        left = centered(a, for_each_row("A's zero point", a_zero, a))
+        sums = matmul(left, centered(b, for_each_column("B's zero point", b_zero, b)))
+    factor = (
+        for_each_row("A's scale", widened(a_scale), a)
+        * for_each_column("B's scale", widened(b_scale), b)
+        / for_each_row("the output's scale", widened(y_scale), a)
+    )
+    return round_to(y_zero.dtype, sums * factor, for_each_row("the output's zero point", y_zero, a))
+
+
+def _for_each_filter(name: str, values: Array, weight: Array, trailing: int) -> Array:
+    if values.size != 1:
+        require_shape(name, values, len(weight))
+    return values.reshape(-1, *(1,) * trailing)
+
+
+class _IntegerConvolution(Convolution):
+    def sums(self, x: Array, weight: Array, x_zero: Array | None, w_zero: Array | None) -> Array:
+        """Whole numbers, in a float type that holds them exactly."""
+        require_rank(weight, 3, "the weight")
+        if x_zero is not None:
+            x_zero = scalar(x_zero, "the input's zero point")
+        if w_zero is not None:
+            w_zero = _for_each_filter("the weight's zero point", w_zero, weight, weight.ndim - 1)
+        pixels, filters = centered(x, x_zero), centered(weight, w_zero)
+        if math.prod(weight.shape[1:]) > _exact_terms(x, x_zero, weight, w_zero):
+            # Trained weights are mostly small, so their own sums give a much tighter bound.
+            heaviest = np.abs(filters).sum(tuple(range(1, weight.ndim))).max(initial=0)
+            if float(heaviest) * _reach(x.dtype, x_zero) >= _LARGEST_EXACT_FLOAT32:
+                pixels, filters = pixels.astype(np.float64), filters.astype(np.float64)
+        return self.convolve(pixels, filters)
+
+
+@op("ConvInteger", since=10, shape=convolved_shape, rows=rows.first_axis)
+class ConvInteger(_IntegerConvolution):
+    def __call__(
+        self, x: Array, weight: Array, x_zero: Array | None = None, w_zero: Array | None = None, /
+    ) -> Array:
+        return self.sums(x, weight, x_zero, w_zero).astype(np.int32)
+
+
+@op("QLinearConv", since=10, shape=partial(convolved_shape, weight=3), rows=rows.first_axis)
+class QLinearConv(_IntegerConvolution):
+    def __call__(
+        self,
+        x: Array,
+        x_scale: Array,
+        x_zero: Array,
+        weight: Array,
+        w_scale: Array,
+        w_zero: Array,
+        y_scale: Array,
+        y_zero: Array,
+        bias: Array | None = None,
+        /,
+    ) -> Array:
+        steps = with_bias(self.sums(x, weight, x_zero, w_zero), bias).astype(np.float32, copy=False)
+        steps *= (
+            scalar(x_scale, "the input's scale")
+            * _for_each_filter("the weight's scale", w_scale, weight, weight.ndim - 2)
+            / scalar(y_scale, "the output's scale")
+        )
+        return round_to(y_zero.dtype, steps, scalar(y_zero, "the output's zero point"))

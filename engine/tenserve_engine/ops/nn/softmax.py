@@ -1,0 +1,56 @@
+"""Softmax and its relatives. Before opset 13, all axes from `axis` onward form a single row."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from tenserve_engine.ir import Array
+from tenserve_engine.ops import rows
+from tenserve_engine.ops.registry import op
+from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.site import normalize_axis
+from tenserve_engine.ops.tensor.precision import widened
+
+
+def _below_largest(x: Array, axis: int) -> Array:
+    wide = widened(x)
+    largest = np.maximum.reduce(wide, normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
+    shifted: Array = wide - largest
+    return shifted
+
+
+@op("Softmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+def softmax(x: Array, /, *, axis: int = -1) -> Array:
+    weights = _below_largest(x, axis)
+    np.exp(weights, out=weights)
+    weights /= np.add.reduce(weights, axis, keepdims=True)
+    return weights.astype(x.dtype, copy=False)
+
+
+@op("LogSoftmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
+    shifted = _below_largest(x, axis)
+    shifted -= np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+    return shifted.astype(x.dtype, copy=False)
+
+
+@op("Hardmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+def hardmax(x: Array, /, *, axis: int = -1) -> Array:
+    axis = normalize_axis(axis, x.ndim)
+    y = np.zeros_like(x)
+    if x.size:
+        np.put_along_axis(y, widened(x).argmax(axis, keepdims=True), 1, axis)
+    return y
+
+
+def _declare_flattened(name: str, function: Callable[[Array], Array]) -> None:
+    @op(name, until=12, shape=like_input, rows=rows.before("axis"))
+    def flattened(x: Array, /, *, axis: int = 1) -> Array:
+        axis = normalize_axis(axis, x.ndim)
+        return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
+
+
+_declare_flattened("Softmax", softmax)
+_declare_flattened("LogSoftmax", log_softmax)
+_declare_flattened("Hardmax", hardmax)

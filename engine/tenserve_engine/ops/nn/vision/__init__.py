@@ -1,0 +1,1 @@
+"""Operators that decode, resample and select from images."""
