@@ -1,0 +1,117 @@
+"""Proves that a graph keeps the rows of a batch apart.
+
+The claim: if requests are joined along the input axes, and that run succeeds and gives one slice
+for each row along the output axes, then each request's part is what the request gets alone. It
+holds for requests of at least one row that agree on every other dimension and on the inputs that
+have no axis.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from tenserve_engine.analysis.batching.facts import (
+    SHARED,
+    Batch,
+    Fact,
+    Refusal,
+    Rows,
+    Shared,
+    is_list_of_maps,
+)
+from tenserve_engine.analysis.batching.hypotheses import Axes, plausible_axes
+from tenserve_engine.analysis.batching.walk import Budget, Walk
+from tenserve_engine.analysis.shapes import free_input_dimensions
+from tenserve_engine.ir import Graph, TensorType, Value
+from tenserve_engine.ops import BUILT_IN, Registry
+
+__all__ = ["Batching", "prove_batching"]
+
+
+@dataclass(frozen=True)
+class Batching:
+    """Whether requests may be joined into one run and split again without changing an answer."""
+
+    safe: bool
+    reason: str
+    """One sentence; for a no, it names the node that stands in the way."""
+    input_axes: Mapping[str, int | None] = field(default_factory=dict)
+    """Where to join each input. None: requests may share a run only if theirs are equal."""
+    output_axes: Mapping[str, int | None] = field(default_factory=dict)
+    """Where to split each output. None: every request gets the whole of it."""
+
+
+def prove_batching(graph: Graph, operators: Registry) -> Batching:
+    graph = graph.extract(graph.inputs, graph.outputs)
+    if obstacle := _unpredictable_node(graph, operators):
+        return Batching(False, obstacle)
+
+    hypotheses = plausible_axes(graph.inputs)
+    free_input_dimensions(graph)
+    declared = [Fact.of(value, SHARED) for value in graph.inputs]
+    budget = Budget(graph)
+    reasons = []
+    for axes in hypotheses:
+        batch = Batch()
+        inputs = [_with_rows(fact, axis, batch) for fact, axis in zip(declared, axes, strict=True)]
+        try:
+            with np.errstate(all="ignore"):
+                outcomes = Walk(operators, batch, budget).outcomes(graph, inputs)
+            output_axes = _output_axes(graph, outcomes, batch)
+        except Refusal as refusal:
+            reasons.append(str(refusal))
+        else:
+            return Batching(
+                True,
+                "every operator keeps the rows of a batch apart",
+                _by_name(graph.inputs, axes),
+                _by_name(graph.outputs, output_axes),
+            )
+    return Batching(False, reasons[0] if reasons else "no input has a dimension of open size")
+
+
+def _unpredictable_node(graph: Graph, operators: Registry) -> str | None:
+    for node in graph.all_nodes():
+        operator = operators[node]
+        if operator.random:
+            return f"{node!r} draws random numbers, which requests must not share"
+        if operator is not BUILT_IN.find(node.domain, node.op_type, node.version):
+            return f"{node!r} is a custom operator, which may mix the rows of a batch"
+    return None
+
+
+def _with_rows(declared: Fact, axis: int | None, batch: Batch) -> Fact:
+    if axis is None:
+        return declared
+    assert isinstance(declared.type, TensorType) and declared.type.shape is not None
+    shape = list(declared.type.shape)
+    shape[axis] = batch.size
+    return Fact(Rows(axis), TensorType(declared.type.dtype, tuple(shape)))
+
+
+def _output_axes(graph: Graph, outcomes: list[list[Fact]], batch: Batch) -> Axes:
+    axes = []
+    for value, facts in zip(graph.outputs, zip(*outcomes, strict=True), strict=True):
+        found = {_output_axis(value, fact, batch) for fact in facts}
+        if len(found) > 1:
+            raise Refusal(f"where output {value.name!r} holds its rows depends on a branch")
+        axes.append(found.pop())
+    if all(axis is None for axis in axes):
+        raise Refusal("no output has one part for each row of a batch")
+    return tuple(axes)
+
+
+def _output_axis(value: Value, fact: Fact, batch: Batch) -> int | None:
+    role = fact.role
+    if isinstance(role, Shared):
+        return None
+    if not isinstance(role, Rows):
+        raise Refusal(f"output {value.name!r} depends on the number of rows in a batch")
+    if is_list_of_maps(fact.type) or (fact.shape and batch.is_one_per_row(fact.shape[role.axis])):
+        return role.axis
+    raise Refusal(f"output {value.name!r} has no axis with exactly one entry for each row")
+
+
+def _by_name(values: list[Value], axes: Axes) -> dict[str, int | None]:
+    return {value.name: axis for value, axis in zip(values, axes, strict=True)}
