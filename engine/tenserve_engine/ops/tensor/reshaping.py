@@ -109,7 +109,9 @@ def _reshape_shape(site: Site) -> PartialShape:
             return size
         if not dims.is_nonnegative(size):
             return dims.apply(_resolved_size, axis, allowzero, len(shape), *shape, *target)
-        if copies and not dims.is_nonnegative(size - 1):
+        # Nor are there any when an axis was broadcast against a size of 0.
+        empties = any(isinstance(d, Expr) and dims.broadcast(d, size) == d for d in shape)
+        if copies and not empties and not dims.is_nonnegative(size - 1):
             return dims.apply(_size_or_copy, size, shape[axis])
         return size
 

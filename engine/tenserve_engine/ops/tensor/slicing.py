@@ -10,8 +10,8 @@ from tenserve_engine.ops.tensor.operands import distinct_axes, integers
 from tenserve_engine.ops.tensor.rules import dims_or_none, is_known, moves_elements
 
 _WHOLE = slice(None)
-# Exporters write "to the end" as the largest int32 or int64.
-_TO_THE_END = 2**31 - 1
+# Exporters write "to the end" as the largest int32 or int64 or, in tf2onnx, as a billion.
+_TO_THE_END = 10**9
 
 
 def _span(size: int, start: int, end: int, step: int) -> slice:
