@@ -1,24 +1,127 @@
-"""The disposable disk cache."""
+"""The disposable disk cache: prepared weights, compiled code and snapshots of model files."""
 
-from collections.abc import Callable, Sequence
-from os import PathLike
+import hashlib
+import math
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from functools import cache, partial
 from pathlib import Path
 
+import numpy as np
+
+from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
-from tenserve_engine.storage.mapping import Contents, map_file
+from tenserve_engine.storage.entries import PADDING, Draft, Entry
+from tenserve_engine.storage.mapping import Contents
+from tenserve_engine.storage.snapshots import take_snapshot
+from tenserve_engine.storage.store import store_at
+
+_DEFAULT_MAX_BYTES = "16G"
+_ALIGNMENT = 64
+_WORTH_A_FILE = 2**16
+_LARGEST_COPY = 2**20
 
 
 class Cache:
-    def __init__(self, folder: str | PathLike[str] | None = None) -> None:
-        self.folder = folder
+    """Safe to use from many threads and processes. Making one touches no disk."""
+
+    def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
+        chosen = folder or os.environ.get("TENSERVE_CACHE_DIR") or _default_folder()
+        # Path.expanduser raises for a user with no home, as in many containers.
+        self.folder = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
+        self._store = store_at(self.folder, _max_bytes())
 
     def array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
-        """`build()`, a function of `recipe` and `sources` alone: read-only, 64-byte aligned."""
-        return build()
+        """`build()`, a function of `recipe` and `sources` alone.
+
+        The result is read-only and in C order. Unless it holds strings, it starts on a 64-byte
+        boundary, and 64 bytes after its end may be read.
+        """
+        name = _name("array", _engine_hash(), recipe, *map(_fingerprint, sources))
+        entry = self._store.get(name)
+        if entry is None:
+            built = np.asarray(build())
+            if built.nbytes < _WORTH_A_FILE or built.dtype.hasobject:
+                return _frozen_copy(built)
+            facts = built.dtype.name, built.shape
+            entry = self._store.put(Draft(name, built.nbytes, partial(_in_c_order, built), facts))
+        dtype, shape = entry.facts
+        return entry.payload.view(dtype).reshape(shape)
 
     def blob(self, key: str, build: Callable[[], bytes]) -> bytes:
         """`build()`, a function of `key` alone, verified by a checksum."""
-        return build()
+        name = _name("blob", key)
+        entry = self._store.get(name)
+        if entry is None:
+            built = build()
+            entry = self._store.put(Draft(name, len(built), lambda: [built]))
+        return entry.payload.tobytes()
 
     def snapshot(self, path: Path) -> Contents:
-        return Contents.of(memoryview(bytes(map_file(path).buffer)))
+        """The file as it is now, whatever happens to it later."""
+        return take_snapshot(path, self._store)
+
+
+def _default_folder() -> str:
+    fallback = "~/Library/Caches" if sys.platform == "darwin" else "~/.cache"
+    return f"{os.environ.get('XDG_CACHE_HOME') or fallback}/tenserve"
+
+
+def _max_bytes() -> int:
+    setting = os.environ.get("TENSERVE_CACHE_MAX_BYTES") or _DEFAULT_MAX_BYTES
+    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([KMGT]?)I?B?", setting.strip().upper())
+    if not match:
+        raise EngineError(f"TENSERVE_CACHE_MAX_BYTES is {setting!r}, not a size such as 500M or 8G")
+    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+
+
+def _name(kind: str, *key: object) -> str:
+    return f"{kind}-{hashlib.sha256(ascii(key).encode()).hexdigest()}"
+
+
+@cache
+def _engine_hash() -> str:
+    """Stands in for a version number, which an edit to a checkout would not change."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _fingerprint(array: Array) -> tuple[object, ...]:
+    """Equal only for equal arrays. It is a cryptographic hash because anyone may write a model."""
+    if array.dtype.hasobject:
+        return array.shape, array.ravel().tolist()
+    form = str(array.dtype), array.shape
+    entry = Entry.behind(array)
+    if entry is not None:  # Its name vouches for its content, so nothing need be read.
+        return *form, entry.name, array.ctypes.data - entry.address, array.strides
+    axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    digest = hashlib.sha256()
+    for chunk in _in_c_order(array.transpose(axes)):
+        digest.update(chunk)
+    return *form, axes, digest.hexdigest()
+
+
+def _in_c_order(array: Array) -> Iterator[memoryview]:
+    """The array's bytes, with no large copy."""
+    if array.flags.c_contiguous or array.nbytes <= _LARGEST_COPY:
+        yield array.ravel().view(np.uint8).data
+    elif len(array) == 1:
+        yield from _in_c_order(array[0])
+    else:
+        for part in np.array_split(array, min(len(array), math.ceil(array.nbytes / _LARGEST_COPY))):
+            yield from _in_c_order(part)
+
+
+def _frozen_copy(array: Array) -> Array:
+    if array.dtype.hasobject:
+        copy = array.copy()
+    else:
+        room = np.zeros(_ALIGNMENT + array.nbytes + PADDING, np.uint8)
+        copy = np.ndarray(array.shape, array.dtype, room, -room.ctypes.data % _ALIGNMENT)
+        copy[...] = array
+    copy.flags.writeable = False
+    return copy
