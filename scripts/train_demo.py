@@ -13,6 +13,8 @@ from sklearn.datasets import load_digits
 from sklearn.model_selection import train_test_split
 from sklearn.neural_network import MLPClassifier
 
+import tenserve_engine
+
 DEMO = Path(__file__).parents[1] / "app" / "tenserve" / "demo"
 SEED = 0
 BRIGHTEST = 16
@@ -86,6 +88,7 @@ def main() -> None:
     print(f"Held-out accuracy: {accuracy}")
 
     onnx.save(export(classifier, accuracy), DEMO / "digits.onnx")
+    tenserve_engine.load(DEMO / "digits.onnx").save(DEMO / "digits-rten.rten")
     (DEMO / "request.json").write_text(request_for(test_images[test_digits == SAMPLE_DIGIT][0]))
 
 

@@ -1,0 +1,1 @@
+"""The FlatBuffers format of the RTen engine, to and from the IR."""

@@ -1,0 +1,1 @@
+"""From the format's records to a graph that is valid by the ONNX standard."""

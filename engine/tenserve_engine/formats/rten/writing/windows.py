@@ -1,0 +1,52 @@
+"""Convolution and pooling, with every attribute spelled out at its proper length."""
+
+from tenserve_engine.formats.rten.writing.builder import (
+    Builder,
+    Refusal,
+    fixed_sizes,
+    operand,
+    rewrites,
+)
+from tenserve_engine.ir import Node
+from tenserve_engine.ops.nn.windows import TransposedWindow, Window
+
+
+@rewrites("AveragePool", "Conv", "ConvInteger", "ConvTranspose", "MaxPool")
+def _window(build: Builder, node: Node) -> None:
+    attributes, transposed = node.attributes, node.op_type == "ConvTranspose"
+    kernel = tuple(attributes.get("kernel_shape") or fixed_sizes(operand(node, 1), 2, "a kernel"))
+    if len(kernel) not in (1, 2):
+        raise Refusal(f"the format has windows of 1 or 2 dimensions, not {len(kernel)}")
+    ones = (1,) * len(kernel)
+    attributes["strides"] = attributes.get("strides") or ones
+    attributes["dilations"] = attributes.get("dilations") or ones
+    auto_pad = attributes.get("auto_pad")
+    if auto_pad == "SAME_UPPER" and not transposed:
+        attributes.pop("pads", None)
+    else:
+        if auto_pad in ("SAME_UPPER", "SAME_LOWER") or attributes.get("output_shape"):
+            attributes["pads"] = _implied_pads(node, kernel)
+        elif auto_pad == "VALID" or not attributes.get("pads"):
+            attributes["pads"] = (0, 0) * len(kernel)
+        attributes["auto_pad"] = "NOTSET"
+        attributes.pop("output_shape", None)
+    if node.op_type not in ("Conv", "ConvInteger") and attributes["dilations"] == ones:
+        del attributes["dilations"]
+
+
+def _implied_pads(node: Node, kernel: tuple[int, ...]) -> tuple[int, ...]:
+    attributes, x = node.attributes, operand(node, 0)
+    if node.op_type != "ConvTranspose":
+        attributes.pop("ceil_mode", None)
+        # With a stride of 1, the padding is the same for an input of any size.
+        steady = max(attributes["strides"]) == 1
+        sizes = kernel if steady else tuple(fixed_sizes(x, 2, "SAME_LOWER with strides"))
+        geometry = Window.of(attributes).over(sizes, kernel)
+        return (*geometry.before, *geometry.after)
+    sizes = tuple(fixed_sizes(x, 2, "output_shape")) if attributes.get("output_shape") else kernel
+    geometry = TransposedWindow.of(attributes).over(sizes, kernel)
+    spans = zip(geometry.image, geometry.before, geometry.after, geometry.extent, strict=True)
+    extra = tuple(size + before + after - extent for size, before, after, extent in spans)
+    if any(extra):
+        attributes["output_padding"] = extra
+    return (*geometry.before, *geometry.after)
