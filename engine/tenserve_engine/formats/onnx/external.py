@@ -8,6 +8,8 @@ from tenserve_engine.errors import LoadError
 from tenserve_engine.formats.impostors import describe_pointer
 from tenserve_engine.storage.mapping import Contents
 
+_MAX_LINKS = 40
+
 
 class ExternalData:
     """Opens each file once, and only inside the model's folder."""
@@ -57,14 +59,27 @@ class ExternalData:
         relative = Path(os.path.normpath(location.replace("\\", "/")))
         if relative.is_absolute() or ".." in relative.parts:
             raise outside
-        # A model that is a link has two folders: in a hub's cache, both it and its data lead
-        # from the one into the other.
-        folders = [_real(self._model.parent), _real(self._model).parent]
+        folders = _folders_of(self._model)
         places = [folder / relative for folder in folders]
         target = _real(next(filter(os.path.lexists, places), places[0]))
-        if not any(map(target.is_relative_to, folders)):
+        if not any(map(target.is_relative_to, folders)) and not _in_same_hub(target, folders[0]):
             raise outside
         return target
+
+
+def _folders_of(model: Path) -> list[Path]:
+    """The model's folder and, if the model is a link, each folder that it leads through."""
+    folders = [_real(model.parent)]
+    while model.is_symlink() and len(folders) <= _MAX_LINKS:
+        model = folders[-1] / model.readlink()
+        folders.append(_real(model.parent))
+    return folders
+
+
+def _in_same_hub(target: Path, folder: Path) -> bool:
+    """Hugging Face's cache keeps the large files of all its models in `blobs/xx/`."""
+    store = target.parent.parent
+    return (store / ".huggingface-shared-blobs").is_file() and folder.is_relative_to(store.parent)
 
 
 def _real(path: Path) -> Path:

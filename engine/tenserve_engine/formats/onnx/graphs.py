@@ -117,6 +117,8 @@ class GraphDecoder:
         decoded = {}
         for attribute in attributes:
             name = text(attribute.name)
+            if name.startswith("__"):  # The standard leaves such names to tools' own notes.
+                continue
             if name in decoded:
                 raise LoadError(f"the attribute {name!r} is repeated")
             decoded[name] = _within(f"attribute {name!r}", self._attribute, attribute)
