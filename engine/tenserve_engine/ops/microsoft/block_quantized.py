@@ -6,13 +6,13 @@ from typing import NamedTuple
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array
+from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ops.nn.convolution import runs
-from tenserve_engine.ops.nn.operands import positive, require_shape, require_within
+from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.rules import input_dtype
-from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.site import Site, normalize_axis
+from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice
 from tenserve_engine.ops.tensor.precision import widened
 
 # Weights are expanded this many at a time, so that they go from the cache into the product.
@@ -150,3 +150,77 @@ class MatMulNBits:
             require_shape("the bias", bias, self.width)
             y += widened(bias)
         return y.reshape(*x.shape[:-1], self.width).astype(x.dtype, copy=False)
+
+
+def _fields_per_byte(dtype: DType, bits: int) -> int:
+    return 8 // bits if dtype == np.uint8 else 1
+
+
+def _gathered_shape(site: Site) -> Shape:
+    *leading, last = site.shape(0)
+    shape = (*leading, last * _fields_per_byte(site.dtype(0), site["bits"]))
+    axis = normalize_axis(site["gather_axis"], len(shape))
+    return *shape[:axis], *site.shape(1), *shape[axis + 1 :]
+
+
+def _gathered_rows(site: Site, position: int, axis: int) -> int | None:
+    return axis + normalize_axis(site["gather_axis"], site.rank(0)) if position == 1 else None
+
+
+@op(
+    "GatherBlockQuantized",
+    domain=MICROSOFT,
+    shape=_gathered_shape,
+    dtype=lambda site: site.dtype(2),
+    rows=_gathered_rows,
+)
+def gather_block_quantized(
+    data: Array,
+    indices: Array,
+    scales: Array,
+    zero_points: Array | None = None,
+    /,
+    *,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Array:
+    require_choice("bits", bits, (2, 4, 8))
+    axis, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
+    require_axes("scales", scales, data.ndim)
+    fields = _fields_per_byte(data.dtype, bits)
+    if fields > 1 and axis == data.ndim - 1:
+        raise OperatorError("it cannot gather along the axis that is packed into bytes")
+    shape = (*data.shape[:-1], data.shape[-1] * fields)
+    block_size = positive("block_size", block_size or shape[blocked])
+    blocks = (*shape[:blocked], -(-shape[blocked] // block_size), *shape[blocked + 1 :])
+    require_broadcast_to(scales, blocks, "scales")
+    size, wanted = shape[axis], indices.ravel()
+    outside = (wanted < -size) | (wanted >= size)
+    wanted = wanted % positive("the size of the gathered axis", size)
+    lead = (slice(None),) * axis
+
+    def pick(x: Array, at: Array) -> Array:
+        picked = x[*lead, at]
+        return _unpacked(picked, bits) if x.dtype == np.uint8 else picked.astype(np.float32)
+
+    def for_each_value(x: Array) -> Array:
+        picked = pick(x, wanted // block_size if axis == blocked else wanted)
+        if fields > 1:
+            picked = picked[..., : blocks[-1]]
+        if axis == blocked:
+            return picked
+        return picked.take(np.arange(shape[blocked]) // block_size, blocked)
+
+    y = pick(data, wanted)
+    if zero_points is not None:
+        require_shape("zero_points", zero_points, *blocks[:-1], -(-blocks[-1] // fields))
+        y -= for_each_value(zero_points)
+    elif data.dtype == np.uint8:
+        y -= 2 ** (bits - 1)
+    y *= for_each_value(np.broadcast_to(scales, blocks))
+    y[*lead, outside] = 0
+    return y.reshape(*shape[:axis], *indices.shape, *shape[axis + 1 :]).astype(
+        scales.dtype, copy=False
+    )

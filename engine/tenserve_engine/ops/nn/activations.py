@@ -41,7 +41,7 @@ _BY_NAME: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
 }
 
 
-def named_activation(name: str, *parameters: Iterator[float]) -> Activation:
+def named_activation(name: str, *parameters: Iterator[float | None]) -> Activation:
     """Takes from each iterator in turn one value, for as many parameters as the activation has."""
     require_choice("the activation", name.lower(), _BY_NAME)
     function, keywords = _BY_NAME[name.lower()]

@@ -44,13 +44,13 @@ def hardmax(x: Array, /, *, axis: int = -1) -> Array:
     return y
 
 
-def _declare_flattened(name: str, function: Callable[[Array], Array]) -> None:
-    @op(name, until=12, shape=like_input, rows=rows.before("axis"))
-    def flattened(x: Array, /, *, axis: int = 1) -> Array:
+def flattened(function: Callable[[Array], Array]) -> Callable[..., Array]:
+    def on_rows(x: Array, /, *, axis: int = 1) -> Array:
         axis = normalize_axis(axis, x.ndim)
         return function(x.reshape(*x.shape[:axis], math.prod(x.shape[axis:]))).reshape(x.shape)
 
+    return on_rows
 
-_declare_flattened("Softmax", softmax)
-_declare_flattened("LogSoftmax", log_softmax)
-_declare_flattened("Hardmax", hardmax)
+
+for _name, _function in ("Softmax", softmax), ("LogSoftmax", log_softmax), ("Hardmax", hardmax):
+    op(_name, until=12, shape=like_input, rows=rows.before("axis"))(flattened(_function))

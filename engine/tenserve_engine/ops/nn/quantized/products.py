@@ -48,27 +48,29 @@ def for_each_column(name: str, values: Array, b: Array) -> Array:
     return values
 
 
-def product_shape(site: Site, weight: int = 1) -> Shape:
-    a, b = site.shape(0), site.shape(weight)
+def product_shape(a: Shape, b: Shape) -> Shape:
     return broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
 
 
-def _rows_with_one_scale(weight: int) -> RowsRule:
-    """Only the left operand's axes, and only if it has a single scale and zero point."""
+def rows_with_one_scale(*per_row: int) -> RowsRule:
+    """The left operand's rows, if the inputs that could differ by row are single values."""
 
     def rule(site: Site, position: int, axis: int) -> int | None:
-        shared = (p for p in site.given if p not in (0, weight))
-        if position or any(site.rank(p) > 1 for p in shared) or site.rank(weight) > 2:
+        if position or any(site.rank(other) > 2 for other in site.given[1:]):
             return None
-        own = (2,) if weight == 1 else (1, 2, 6, 7)
-        if any(site.has(p) and dims.product(site.shape(p)) != 1 for p in own):
+        if any(site.has(other) and dims.product(site.shape(other)) != 1 for other in per_row):
             return None
         return axis if axis < site.rank(0) - 1 else None
 
     return rule
 
 
-@op("MatMulInteger", since=10, shape=product_shape, rows=_rows_with_one_scale(1))
+@op(
+    "MatMulInteger",
+    since=10,
+    shape=lambda site: product_shape(site.shape(0), site.shape(1)),
+    rows=rows_with_one_scale(2),
+)
 def matmul_integer(
     a: Array, b: Array, a_zero: Array | None = None, b_zero: Array | None = None, /
 ) -> Array:
@@ -91,8 +93,8 @@ def matmul_integer(
 @op(
     "QLinearMatMul",
     since=10,
-    shape=partial(product_shape, weight=3),
-    rows=_rows_with_one_scale(3),
+    shape=lambda site: product_shape(site.shape(0), site.shape(3)),
+    rows=rows_with_one_scale(1, 2, 6, 7),
 )
 def qlinear_matmul(
     a: Array,

@@ -1,0 +1,238 @@
+"""The attention and rotary embedding that exported language models use."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, dims
+from tenserve_engine.ops import budget
+from tenserve_engine.ops.nn.attention.core import (
+    Band,
+    Stage,
+    as_bias,
+    attend,
+    batch_first,
+    first_keys,
+    merge_heads,
+    require_matching_heads,
+    split_heads,
+)
+from tenserve_engine.ops.nn.attention.rotary import angles_at, rotated
+from tenserve_engine.ops.nn.normalization import rms_normalization
+from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
+from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
+from tenserve_engine.ops.rules import input_dtype, like_input
+from tenserve_engine.ops.site import Site, Unknown
+from tenserve_engine.ops.tensor.operands import integer, require_choice
+from tenserve_engine.ops.tensor.precision import widened
+
+
+def _positions(ids: Array, batch: int, tokens: int) -> Array:
+    """A single id is the position of the first token."""
+    if ids.size == 1:
+        return ids.reshape(1, 1) + np.arange(tokens)
+    require_shape("position_ids", ids, 1 if len(ids) == 1 else batch, tokens)
+    return ids
+
+
+def _rotary_rows(site: Site, position: int, axis: int) -> int | None:
+    per_token = position == 1 and site.rank(1) == 2
+    return 0 if axis == 0 and (position == 0 or per_token) else None
+
+
+@op("RotaryEmbedding", domain=MICROSOFT, shape=like_input, dtype=input_dtype, rows=_rotary_rows)
+def rotary_embedding(
+    x: Array,
+    ids: Array,
+    cos: Array,
+    sin: Array,
+    /,
+    *,
+    interleaved: int = 0,
+    is_packed_batching: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+    scale: float = 1.0,
+) -> Array:
+    """ONNX Runtime gives `scale` and `is_packed_batching` no effect on the result."""
+    require_axes("the input", x, 3, 4)
+    require_axes("cos_cache", cos, 2)
+    heads = x
+    if x.ndim == 3:
+        by_cache = not rotary_embedding_dim or not num_heads
+        count = x.shape[2] // max(1, 2 * cos.shape[1]) if by_cache else num_heads
+        heads = split_heads("the input", x, count)
+    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
+    require_shape("cos_cache", cos, len(cos), pairs)
+    cos, sin = angles_at(_positions(ids, len(x), heads.shape[2]), cos, sin)
+    y = rotated(heads, cos, sin, interleaved=bool(interleaved))
+    return y if x.ndim == 4 else merge_heads(y)
+
+
+def _grouped_shapes(site: Site) -> list[PartialShape | None]:
+    batch, tokens, features = site.shape(0)
+    heads, shared = site["num_heads"], site["kv_num_heads"]
+    width = features // (heads if site.has(1) else heads + 2 * shared)
+    try:
+        (total,) = site.dims(6)
+        capacity = dims.maximum(total, site.shape(3)[2]) if site.has(3) else total
+    except Unknown:
+        total = dims.unknown()
+        capacity = dims.unknown()
+    present = (batch, shared, capacity, width)
+    return [(batch, tokens, heads * width), present, present, (batch, heads, tokens, total)]
+
+
+def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array:
+    """Each sequence's cached entries, then its new ones, then zeros."""
+    batch, heads, count, width = new.shape
+    if past is None:
+        past = new[:, :, :0]
+    require_axes("the past", past, 4)
+    require_shape("the past", past, batch, heads, past.shape[2], width)
+    if past.dtype != new.dtype:
+        raise OperatorError(f"the past is {past.dtype}; it must be {new.dtype}, as the query is")
+    if starts.max(initial=0) > past.shape[2]:
+        raise OperatorError(
+            f"seqlens_k counts {starts.max()} earlier tokens, but the past holds {past.shape[2]}"
+        )
+    capacity = max(total, past.shape[2])
+    budget.reserve(batch * heads * capacity * width * new.itemsize)
+    present = np.zeros((batch, heads, capacity, width), new.dtype)
+    for row, start in enumerate(starts.tolist()):
+        present[row, :, :start] = past[row, :, :start]
+        present[row, :, start : start + count] = new[row, :, : capacity - start]
+    return present
+
+
+@op(
+    "GroupQueryAttention",
+    domain=MICROSOFT,
+    shape=_grouped_shapes,
+    dtype=input_dtype,
+    rows=batch_first(0, 1, 2, 3, 4, 5, 9, 16, masks=[10]),
+)
+class GroupQueryAttention:
+    def __init__(
+        self,
+        *,
+        kv_num_heads: int,
+        num_heads: int,
+        causal: int = 1,
+        do_rotary: int = 0,
+        k_norm_epsilon: float = 0.0,
+        k_quant_type: str = "NONE",
+        kv_cache_bit_width: int = 0,
+        local_window_size: int = -1,
+        q_norm_epsilon: float = 0.0,
+        qk_norm_epsilon: float = 1e-6,
+        qk_output: int = 0,
+        rotary_interleaved: int = 0,
+        scale: float = 0.0,
+        sliding_window_cache: int = 0,
+        smooth_softmax: int = -1,
+        softcap: float = 0.0,
+        v_quant_type: str = "NONE",
+    ) -> None:
+        if sliding_window_cache or k_quant_type != "NONE" or v_quant_type != "NONE":
+            raise OperatorError(
+                "a quantized or sliding key-value cache is not supported; "
+                "export the model with a plain one"
+            )
+        if local_window_size != -1 and (local_window_size < 1 or not causal):
+            raise OperatorError(
+                f"local_window_size is {local_window_size}; use -1 or, if causal, at least 1"
+            )
+        require_choice("qk_output", qk_output, (0, 1, 2))
+        self.heads = positive("num_heads", num_heads)
+        self.shared = positive("kv_num_heads", kv_num_heads)
+        self.causal, self.behind = bool(causal), max(local_window_size - 1, -1)
+        self.rotates, self.interleaved = bool(do_rotary), bool(rotary_interleaved)
+        self.epsilons = q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon
+        self.scale, self.softcap = scale, softcap
+        self.sinks = np.zeros(num_heads, np.float32) if smooth_softmax == 1 else None
+        self.observe = (None, Stage.MASKED, Stage.NORMALIZED)[qk_output]
+
+    def __call__(
+        self,
+        query: Array,
+        key: Array | None,
+        value: Array | None,
+        past_key: Array | None,
+        past_value: Array | None,
+        last_indices: Array,
+        total_length: Array,
+        cos: Array | None = None,
+        sin: Array | None = None,
+        ids: Array | None = None,
+        bias: Array | None = None,
+        sinks: Array | None = None,
+        key_scale: Array | None = None,
+        value_scale: Array | None = None,
+        query_norm: Array | None = None,
+        key_norm: Array | None = None,
+        query_lengths: Array | None = None,
+        /,
+    ) -> tuple[Array, ...]:
+        """The two scales have a meaning only with a quantized cache."""
+        query, key, value = self._heads(query, key, value)
+        batch, _, tokens, _ = query.shape
+        total = integer(total_length, "total_sequence_length")
+        if total < tokens:
+            raise OperatorError(f"total_sequence_length is {total}, with {tokens} new tokens")
+        require_shape("seqlens_k", last_indices.ravel(), batch)
+        require_within("seqlens_k", last_indices, 0, total - 1)
+        lengths = last_indices.ravel().astype(np.int64) + 1
+        if query_lengths is not None:
+            require_shape("query_seqlens", query_lengths, batch)
+            require_within("query_seqlens", query_lengths, 0, tokens)
+        offsets = np.maximum(lengths - (tokens if query_lengths is None else query_lengths), 0)
+        if query_norm is not None:
+            (query,) = rms_normalization(query, query_norm, epsilon=self.epsilons[0])
+        if key_norm is not None:
+            (key,) = rms_normalization(key, key_norm, epsilon=self.epsilons[1])
+        if self.rotates:
+            if cos is None or sin is None:
+                raise OperatorError("do_rotary needs cos_cache and sin_cache")
+            own = offsets[:, None] + np.arange(tokens)
+            cos, sin = angles_at(own if ids is None else _positions(ids, batch, tokens), cos, sin)
+            query = rotated(query, cos, sin, interleaved=self.interleaved)
+            key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
+        starts = offsets if key.shape[2] else lengths
+        key, value = (
+            _present(past_key, key, starts, total),
+            _present(past_value, value, starts, total),
+        )
+        biases = [] if bias is None else [bias[..., :tokens, :total]]
+        if lengths.min(initial=total) < total:
+            biases.append(as_bias(first_keys(lengths, total)))
+        if sinks is not None:
+            require_shape("head_sink", sinks, self.heads)
+        y, scores = attend(
+            query,
+            key[:, :, :total],
+            value[:, :, :total],
+            biases,
+            scale=self.scale,
+            softcap=self.softcap,
+            band=Band(offsets, self.behind)
+            if self.causal and (tokens > 1 or self.behind >= 0)
+            else None,
+            sinks=self.sinks if sinks is None else widened(sinks),
+            observe=self.observe,
+        )
+        return merge_heads(y), key, value, scores
+
+    def _heads(self, query: Array, key: Array | None, value: Array | None) -> Sequence[Array]:
+        if key is None or value is None:
+            packed = split_heads("the packed query", query, self.heads + 2 * self.shared)
+            return np.split(packed, [self.heads, self.heads + self.shared], 1)
+        # Layers that read another layer's cache bring no keys of their own.
+        if key.shape[1:2] != (0,):
+            require_shape("the key", key, *query.shape[:2], *key.shape[-1:])
+        query = split_heads("the query", query, self.heads)
+        key = split_heads("the key", key, self.shared)
+        value = split_heads("the value", value, self.shared)
+        require_matching_heads(query, key, value)
+        return query, key, value
