@@ -16,7 +16,7 @@ from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import NodeInfo, Nodes
 from tenserve_engine.model import Description, Model, describe, load
 from tenserve_engine.runtime.cpus import available_threads
-from tenserve_engine.runtime.options import RunOptions, RunResult
+from tenserve_engine.runtime.options import NanOrigin, NodeTime, RunOptions, RunResult
 from tenserve_engine.signature import ValueSpec
 
 __all__ = [
@@ -27,7 +27,9 @@ __all__ = [
     "LoadError",
     "Metadata",
     "Model",
+    "NanOrigin",
     "NodeInfo",
+    "NodeTime",
     "Nodes",
     "RunCancelled",
     "RunOptions",

@@ -7,6 +7,7 @@ from os import PathLike
 from typing import Any, TypeAlias
 
 from tenserve_engine.analysis.batching import Batching, prove_batching
+from tenserve_engine.analysis.type_check import check_types
 from tenserve_engine.errors import InputError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
 from tenserve_engine.inspection.calls import frontier, resolve_call
@@ -23,7 +24,7 @@ from tenserve_engine.runtime.runner import Runner
 from tenserve_engine.signature import ValueSpec, admit
 from tenserve_engine.storage.cache import Cache
 
-ModelFile: TypeAlias = str | PathLike[str] | bytes
+ModelFile: TypeAlias = str | PathLike[str] | bytes | bytearray | memoryview
 
 _REMEMBERED_CALLS = 64
 
@@ -182,6 +183,7 @@ def load(
     cache = Cache(cache_dir)
     source = read_model(_checked(model), cache if snapshot else None)
     operators = resolve_operators(source.graph, allowed_ops, custom_ops)
+    check_types(source.graph, operators)
     catalog = Catalog(source.graph, operators)
     runner = Runner(
         source.graph,
@@ -213,7 +215,7 @@ def describe(model: ModelFile) -> Description:
     problem = None
     unsupported: tuple[str, ...] = ()
     try:
-        resolve_operators(source.graph)
+        check_types(source.graph, resolve_operators(source.graph))
     except UnsupportedOperators as error:
         problem, unsupported = str(error), error.operators
     except LoadError as error:
@@ -228,9 +230,7 @@ def describe(model: ModelFile) -> Description:
 
 
 def _checked(model: object) -> ModelFile:
-    if isinstance(model, str | PathLike | bytes):
+    if isinstance(model, str | PathLike | bytes | bytearray | memoryview):
         return model
-    if isinstance(model, bytearray | memoryview):
-        return bytes(model)
     hint = "; pass its SerializeToString()" if hasattr(model, "SerializeToString") else ""
     raise TypeError(f"the model must be a path or bytes, but got {type(model).__name__}{hint}")

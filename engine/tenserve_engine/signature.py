@@ -21,6 +21,9 @@ from tenserve_engine.ir import (
     dtypes,
 )
 
+# A dimension with a longer formula tells a reader no more than an unknown one.
+_MAX_FORMULA_LENGTH = 64
+
 
 @dataclass(frozen=True, slots=True)
 class ValueSpec:
@@ -111,7 +114,10 @@ def completed(spec: ValueSpec, other: ValueSpec) -> ValueSpec:
 def _public_dim(dim: Dim) -> int | str | None:
     if isinstance(dim, int):
         return dim
-    return str(dim) if all(symbol.name for symbol in dims.symbols_of(dim)) else None
+    if not all(symbol.name for symbol in dims.symbols_of(dim)):
+        return None
+    text = str(dim)
+    return text if len(text) <= _MAX_FORMULA_LENGTH or dims.as_symbol(dim) else None
 
 
 def _spell(shape: tuple[int | str | None, ...]) -> str:

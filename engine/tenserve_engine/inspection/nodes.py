@@ -205,6 +205,8 @@ def _summarised(attribute: Any) -> Any:
         return f"<graph of {len(attribute.nodes)} operators>"
     if isinstance(attribute, np.ndarray):
         return f"<tensor {spec_of('', TensorType(attribute.dtype, attribute.shape))}>"
+    if isinstance(attribute, bytes):
+        return f"<{len(attribute)} bytes>"
     if isinstance(attribute, ValueType):
         return f"<type {spec_of('', attribute)}>"
     if isinstance(attribute, tuple):

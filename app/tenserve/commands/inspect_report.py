@@ -1,0 +1,127 @@
+"""The report of `tenserve inspect`. The tables are drawn from what `--json` prints."""
+
+import shlex
+from collections.abc import Iterator, Mapping
+from typing import Any
+from urllib.parse import quote, urlencode
+
+import numpy as np
+
+from tenserve.commands.terminal import (
+    ascii_json,
+    print_heading,
+    print_line,
+    print_table,
+    spell_bytes,
+)
+from tenserve.errors import InvalidRequest
+from tenserve.serving.discovery import ModelFile
+from tenserve_engine import Description, InputError, LoadError, Model, describe, load
+
+_SERVER = "http://127.0.0.1:8000"
+_MAX_INLINE_ELEMENTS = 256
+_MAX_TEXT_LENGTH = 200
+
+
+def build_report(file: ModelFile, *, dims: Mapping[str, int], with_nodes: bool) -> dict[str, Any]:
+    try:
+        model = load(file.path)
+    except LoadError:
+        description = describe(file.path)
+        if description.problem is None:
+            raise
+        return _facts(file, description) | {
+            "problem": description.problem,
+            "unsupported_operators": description.unsupported_operators,
+        }
+    report = _facts(file, model) | {
+        "batching": {"safe": model.batching.safe, "reason": model.batching.reason},
+        "curl": _curl(file.name, model, dims),
+    }
+    return report | ({"nodes": [node.to_json() for node in model.nodes]} if with_nodes else {})
+
+
+def _facts(file: ModelFile, model: Model | Description) -> dict[str, Any]:
+    return {
+        "name": file.name,
+        "path": str(file.path),
+        "inputs": [spec.to_json() for spec in model.inputs],
+        "outputs": [spec.to_json() for spec in model.outputs],
+        "metadata": model.metadata.to_json(),
+        "batching": None,
+        "problem": None,
+        "unsupported_operators": [],
+        "curl": None,
+    }
+
+
+def _curl(name: str, model: Model, dims: Mapping[str, int]) -> str | None:
+    """A small request is spelled out. For a large one, the server supplies its own example."""
+    url = f"{_SERVER}/v2/models/{quote(name, safe='')}"
+    post = f"curl {url}/predict -H 'Content-Type: application/json'"
+    try:
+        inputs = model.example_inputs(dims)
+        if sum(np.size(value) for value in inputs.values()) <= _MAX_INLINE_ELEMENTS:
+            return f"{post} -d {shlex.quote(ascii_json({'inputs': inputs}))}"
+    except (InputError, InvalidRequest):
+        if dims:
+            raise
+        return None
+    query = urlencode([("dim", f"{dimension}={size}") for dimension, size in dims.items()])
+    example = f"{url}/example?{query}".removesuffix("?")
+    return f"curl -s {shlex.quote(example)} | {post} -d @-"
+
+
+def print_report(report: Mapping[str, Any], argument: str) -> None:
+    metadata = report["metadata"]
+    counts = metadata["operator_counts"]
+    print_line(report["name"], "bold")
+    print_table("File", _file_rows(report["path"], metadata))
+    for side in ("inputs", "outputs"):
+        print_table(side.title(), map(_signature_row, report[side]))
+    print_heading(f"Operators ({sum(counts.values()):,})")
+    print_line("  " + ", ".join(f"{name} {count}" for name, count in counts.items()))
+    operators = [node for node in report.get("nodes", ()) if node["kind"] == "operator"]
+    print_table(
+        "Nodes",
+        map(_node_row, operators),
+        header=["id", "name", "operator", "in a run", "outputs"],
+        numeric=[0],
+    )
+    print_table("Unsupported operators", ([name] for name in report["unsupported_operators"]))
+    if batching := report["batching"]:
+        print_heading(f"Batching: {'safe' if batching['safe'] else 'off'}")
+        print_line(f"  {batching['reason']}")
+    if report["curl"]:
+        print_heading("Try it")
+        print_line(f"  tenserve serve {shlex.quote(argument)}")
+        print_line(f"  {report['curl']}")
+
+
+def _file_rows(path: str, metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    weights = spell_bytes(metadata["parameter_bytes"])
+    rows = [
+        ("format", metadata["format"]),
+        ("opsets", ", ".join(f"{name} {version}" for name, version in metadata["opsets"].items())),
+        ("parameters", f"{metadata['parameter_count']:,} ({weights})"),
+        ("producer", metadata["producer"]),
+        ("description", metadata["description"]),
+        *metadata["properties"].items(),
+    ]
+    yield "path", path
+    yield from ((key, _shortened(text)) for key, text in rows if text)
+
+
+def _signature_row(spec: Mapping[str, Any]) -> tuple[str, str]:
+    labels = ", ".join(map(str, spec.get("labels", ())))
+    return spec["name"], spec["type"] + (labels and f" with keys {_shortened(labels)}")
+
+
+def _node_row(node: Mapping[str, Any]) -> tuple[str, ...]:
+    fate = f"fused into {node['fused_into']['op_type']}" if node["fused_into"] else node["fate"]
+    outputs = ", ".join(f"{link['name']}: {link['summary']}" for link in node["outputs"])
+    return str(node["id"]), node["name"], node["op_type"], fate, outputs
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _MAX_TEXT_LENGTH else f"{text[:_MAX_TEXT_LENGTH]}..."

@@ -1,0 +1,16 @@
+"""Finds the one model that a command's argument stands for, as the server would."""
+
+from tenserve.commands.terminal import CommandError
+from tenserve.serving.discovery import ModelFile, discover, resolve
+
+
+def locate(argument: str) -> ModelFile:
+    """Of several versions, the newest."""
+    found = discover([resolve(argument)])
+    if not found:
+        raise CommandError(f"there is no .onnx or .rten file in {argument!r}")
+    files = [file for versions in found.values() for file in versions]
+    if len(found) > 1 or len({file.version for file in files}) < len(files):
+        examples = " or ".join(str(file.path) for file in files[:2])
+        raise CommandError(f"{argument!r} holds {len(files)} models; name one, such as {examples}")
+    return files[-1]
