@@ -16,6 +16,7 @@ from tenserve_engine.ir import Array, Graph, Node, Value, ValueType
 MAX_DEPTH = 30
 MAX_NODES = 1_000_000
 TOO_DEEP = f"subgraphs are nested more than {MAX_DEPTH} deep"
+TOO_LARGE = f"the model has more than {MAX_NODES:,} nodes and captured values"
 
 Key: TypeAlias = Hashable
 
@@ -37,7 +38,7 @@ class NodeDraft:
         return repr(Node(self.op_type, [], outputs, name=self.name))
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class GraphDraft:
     inputs: list[Key]
     outputs: list[Key]
@@ -91,9 +92,7 @@ class _Assembler:
         self._size = 0
 
     def graph(self, draft: GraphDraft, scope: _Scope) -> Graph:
-        self._size += len(draft.nodes) + 1
-        if self._size > MAX_NODES:
-            raise LoadError(f"the model has more than {MAX_NODES:,} nodes")
+        self._count(len(draft.nodes))
         if scope.depth > MAX_DEPTH:
             raise LoadError(TOO_DEEP)
 
@@ -123,6 +122,7 @@ class _Assembler:
         }
         subgraphs = {name: self.graph(draft.attributes[name], s) for name, s in scopes.items()}
         for name, subgraph in subgraphs.items():
+            self._count(len(captured))
             subgraph.captures = [scopes[name].placeholder(value) for value in captured]
         return Node(
             draft.op_type,
@@ -134,6 +134,11 @@ class _Assembler:
             draft.name,
             list(captured),
         )
+
+    def _count(self, items: int) -> None:
+        self._size += items
+        if self._size > MAX_NODES:
+            raise LoadError(TOO_LARGE)
 
 
 def _in_dependency_order(nodes: Iterable[Node]) -> list[Node]:

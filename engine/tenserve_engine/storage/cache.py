@@ -48,7 +48,7 @@ class Cache:
             facts = built.dtype.name, built.shape
             entry = self._store.put(Draft(name, built.nbytes, partial(_in_c_order, built), facts))
         dtype, shape = entry.facts
-        return entry.payload.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, entry.payload)
 
     def blob(self, key: str, build: Callable[[], bytes]) -> bytes:
         """`build()`, a function of `key` alone, verified by a checksum."""

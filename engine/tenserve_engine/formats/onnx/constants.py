@@ -17,11 +17,11 @@ _LITERALS: dict[str, tuple[type, type, int]] = {
 }
 
 
-def lift_constants(graph: GraphDraft, seen: set[int]) -> None:
+def lift_constants(graph: GraphDraft, seen: set[GraphDraft]) -> None:
     """`seen` holds the graphs done so far: a function may use one in many places."""
-    if id(graph) in seen:
+    if graph in seen:
         return
-    seen.add(id(graph))
+    seen.add(graph)
     nodes = []
     for node in graph.nodes:
         if (node.domain, node.op_type) == ("", "Constant"):

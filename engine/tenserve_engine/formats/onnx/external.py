@@ -62,7 +62,7 @@ class ExternalData:
         folders = _folders_of(self._model)
         places = [folder / relative for folder in folders]
         target = _real(next(filter(os.path.lexists, places), places[0]))
-        if not any(map(target.is_relative_to, folders)) and not _in_same_hub(target, folders[0]):
+        if not any(map(target.is_relative_to, folders)) and not _in_same_hub(target, folders):
             raise outside
         return target
 
@@ -76,10 +76,11 @@ def _folders_of(model: Path) -> list[Path]:
     return folders
 
 
-def _in_same_hub(target: Path, folder: Path) -> bool:
+def _in_same_hub(target: Path, folders: list[Path]) -> bool:
     """Hugging Face's cache keeps the large files of all its models in `blobs/xx/`."""
     store = target.parent.parent
-    return (store / ".huggingface-shared-blobs").is_file() and folder.is_relative_to(store.parent)
+    is_store = (store / ".huggingface-shared-blobs").is_file()
+    return is_store and any(folder.is_relative_to(store.parent) for folder in folders)
 
 
 def _real(path: Path) -> Path:

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, defs
 
 from tenserve_engine.errors import LoadError
-from tenserve_engine.formats.assembly import MAX_NODES, GraphDraft, Key, NodeDraft
+from tenserve_engine.formats.assembly import MAX_NODES, TOO_LARGE, GraphDraft, Key, NodeDraft
 from tenserve_engine.formats.onnx.tensors import TensorDecoder
 from tenserve_engine.formats.onnx.text import text
 from tenserve_engine.formats.onnx.types import TypeDecoder
@@ -49,6 +49,10 @@ def domain_of(field: str) -> str:
     return "" if field == "ai.onnx" else text(field)
 
 
+def with_overload(name: str, overload: str) -> str:
+    return f"{text(name)}:{text(overload)}" if overload else text(name)
+
+
 def opsets_of(imports: Iterable[OperatorSetIdProto]) -> dict[str, int]:
     """Some converters import a domain twice. The last one counts, as in ONNX Runtime."""
     opsets = {domain_of(entry.domain): entry.version for entry in imports}
@@ -66,7 +70,7 @@ class GraphDecoder:
 
     def graph(self, graph: GraphProto) -> GraphDraft:
         if len(graph.node) > MAX_NODES:
-            raise LoadError(f"the model has more than {MAX_NODES:,} nodes")
+            raise LoadError(TOO_LARGE)
         constants = [
             *(_weight(t.name, self.tensors.dense, t) for t in graph.initializer),
             *(_weight(t.values.name, self.tensors.sparse, t) for t in graph.sparse_initializer),
@@ -91,7 +95,7 @@ class GraphDecoder:
 
     def node(self, node: NodeProto) -> NodeDraft:
         draft = NodeDraft(
-            text(node.op_type),
+            with_overload(node.op_type, node.overload),
             [text(name) or None for name in node.input],
             [text(name) or None for name in node.output],
             domain=domain_of(node.domain),
@@ -105,8 +109,6 @@ class GraphDecoder:
                 "does not declare; it may be truncated"
             )
         draft.version = self.opsets.get(draft.domain, 1)
-        if node.overload:
-            draft.op_type += f":{text(node.overload)}"
         if node.attribute:
             draft.attributes = _within(draft, self.attributes, node.attribute)
         if draft.outputs and draft.outputs[-1] is None and _counts_outputs(draft):

@@ -60,6 +60,7 @@ class TensorDecoder:
             raise LoadError(f"{dtypes.name_of(dtype)} elements cannot be stored in {field}")
         if dtype == dtypes.STRING:
             return _shaped(_strings(tensor.string_data, shape), shape)
+        data: Array
         if raw is not None:
             data = np.frombuffer(raw, np.uint8)
         else:
