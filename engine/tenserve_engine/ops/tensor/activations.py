@@ -1,5 +1,7 @@
 """Activation functions."""
 
+from typing import Any
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
@@ -36,11 +38,9 @@ def clip(x: Array, low: Array | None = None, high: Array | None = None, /) -> Ar
     for bound in (low, high):
         if bound is not None and bound.dtype != x.dtype:
             raise mixed_types(x, bound)
-    clipped = widened(x).clip(
-        None if low is None else widened(scalar(low, "min")),
-        None if high is None else widened(scalar(high, "max")),
-    )
-    return np.asarray(clipped, x.dtype)
+    least: Any = None if low is None else widened(scalar(low, "min"))
+    most: Any = None if high is None else widened(scalar(high, "max"))
+    return np.asarray(widened(x).clip(least, most), x.dtype)
 
 
 @op("Clip", since=6, until=10, **UNARY)

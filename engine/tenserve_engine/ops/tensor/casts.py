@@ -9,17 +9,22 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Expr, dtypes
-from tenserve_engine.ops.registry import Declaration, op
+from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.rules import dtype_attribute
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.logic import is_nonzero
 from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import UNARY
+from tenserve_engine.ops.tensor.rules import UNARY, RulesWithValues
 
 _EXPONENT_ONLY = np.dtype(ml_dtypes.float8_e8m0fnu)
 _UNSIGNED_ZERO = (np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.float8_e5m2fnuz))
-_SATURABLE = (*_UNSIGNED_ZERO, np.dtype(ml_dtypes.float8_e4m3fn), np.dtype(ml_dtypes.float8_e5m2))
+_SATURATES_AT: dict[DType, float] = {
+    np.dtype(ml_dtypes.float8_e4m3fn): 448,
+    np.dtype(ml_dtypes.float8_e4m3fnuz): 240,
+    np.dtype(ml_dtypes.float8_e5m2): 57344,
+    np.dtype(ml_dtypes.float8_e5m2fnuz): 57344,
+}
 
 
 def convert(x: Array, dtype: DType, *, saturate: int = 1, round_mode: str = "up") -> Array:
@@ -41,9 +46,8 @@ def convert(x: Array, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
     x = x if x.dtype == np.float64 else x.astype(np.float32, copy=False)
     if dtype == _EXPONENT_ONLY:
         return _to_power_of_two(x, saturate, round_mode)
-    if saturate and dtype in _SATURABLE:
-        largest = float(ml_dtypes.finfo(dtype).max)
-        x = x.clip(-largest, largest)
+    if saturate and dtype in _SATURATES_AT:
+        x = x.clip(-_SATURATES_AT[dtype], _SATURATES_AT[dtype])
     return np.asarray(x).astype(dtype)
 
 
@@ -59,7 +63,8 @@ def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
     fraction, exponent = np.frexp(inside)
     rounds_up = {"up": fraction > 0.5, "down": False, "nearest": fraction >= 0.75}[round_mode]
     is_nan = np.isnan(magnitude) if saturate else inside != magnitude
-    return np.where(is_nan, 255, exponent + 126 + rounds_up).astype(np.uint8).view(_EXPONENT_ONLY)
+    biased: Array = np.where(is_nan, 255, exponent + 126 + rounds_up)
+    return np.asarray(biased.astype(np.uint8).view(_EXPONENT_ONLY))
 
 
 def _each(function: Callable[[Any], Any], x: Array, dtype: Any) -> Array:
@@ -114,26 +119,25 @@ def _cast_values(site: Site) -> Array:
     return elements
 
 
-_CAST_LIKE: Declaration = {"values": _cast_values, **UNARY}
-_CAST: Declaration = {"dtype": dtype_attribute("to"), **_CAST_LIKE}
+_CAST: RulesWithValues = {"values": _cast_values, **UNARY}
 
 
-@op("Cast", since=6, until=23, **_CAST)
+@op("Cast", since=6, until=23, dtype=dtype_attribute("to"), **_CAST)
 def cast_before_24(x: Array, /, *, to: int, saturate: int = 1) -> Array:
     return _convert_before_24(x, dtypes.from_code(to), saturate)
 
 
-@op("Cast", since=24, **_CAST)
+@op("Cast", since=24, dtype=dtype_attribute("to"), **_CAST)
 def cast(x: Array, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, dtypes.from_code(to), saturate=saturate, round_mode=round_mode)
 
 
-@op("CastLike", since=15, until=23, **_CAST_LIKE)
+@op("CastLike", since=15, until=23, **_CAST)
 def cast_like_before_24(x: Array, like: Array, /, *, saturate: int = 1) -> Array:
     return _convert_before_24(x, like.dtype, saturate)
 
 
-@op("CastLike", since=24, **_CAST_LIKE)
+@op("CastLike", since=24, **_CAST)
 def cast_like(x: Array, like: Array, /, *, saturate: int = 1, round_mode: str = "up") -> Array:
     return convert(x, like.dtype, saturate=saturate, round_mode=round_mode)
 

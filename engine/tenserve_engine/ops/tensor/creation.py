@@ -66,7 +66,7 @@ def arange(start: Array, limit: Array, delta: Array, /, *, stash_type: int = 1) 
     reserve(length * 8)
     if start.itemsize < 4 and dtypes.is_float(start.dtype):
         require_choice("stash_type", stash_type, (1, 11))
-    steps = np.arange(length, dtype=np.int64 if isinstance(step, int) else np.float64)
+    steps: Array = np.arange(length, dtype=np.int64 if isinstance(step, int) else np.float64)
     if (first, step) != (0, 1):
         steps *= step
         steps += first

@@ -6,7 +6,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import not_integers, require_indices, require_rank
+from tenserve_engine.ops.tensor.operands import along, not_integers, require_indices, require_rank
 from tenserve_engine.ops.tensor.rules import moves_elements, replaced, static
 
 
@@ -31,14 +31,13 @@ def gather(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
         raise not_integers(indices, "indices")
     if not data.size:
         require_indices(indices, axis, data.shape[axis])
-    leading = (slice(None),) * axis
     try:
         if not indices.ndim:
-            return data[(*leading, indices.item(), ...)]
+            return along(data, axis, indices.item())
         # `take` is the quicker, but first copies all of any other table.
         if data.flags.aligned and data.flags.c_contiguous:
             return data.take(indices, axis)
-        return data[(*leading, indices)]
+        return along(data, axis, indices)
     except IndexError:
         require_indices(indices, axis, data.shape[axis])
         raise
@@ -115,4 +114,4 @@ def gather_nd(data: Array, indices: Array, /, *, batch_dims: int = 0) -> Array:
     index = tuple_index(data, indices, batch_dims)
     if not indices.shape[-1]:
         raise OperatorError("the last axis of indices is empty, so they name no position")
-    return data[(*index, ...)]
+    return along(data, 0, *index)

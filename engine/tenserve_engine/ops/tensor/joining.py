@@ -9,12 +9,13 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.registry import Declaration, PartialShape, op
+from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.rows import all_but, broadcasting
 from tenserve_engine.ops.rules import broadcast_shapes, computed_symbolically
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import mixed_types, sizes, unbroadcastable
+from tenserve_engine.ops.tensor.operands import along, mixed_types, sizes, unbroadcastable
 from tenserve_engine.ops.tensor.rules import (
+    RulesWithValues,
     common_size,
     dims_or_none,
     is_known,
@@ -61,7 +62,7 @@ def _split_shape(site: Site) -> list[PartialShape | None]:
     return [replaced(shape, axis, part) for part in parts]
 
 
-_SPLIT: Declaration = {"shape": _split_shape, "values": moves_elements, "rows": off_axis}
+_SPLIT: RulesWithValues = {"shape": _split_shape, "values": moves_elements, "rows": off_axis}
 
 
 @op("Split", since=2, until=12, **_SPLIT)
@@ -75,8 +76,7 @@ def split_by_attribute(
         raise OperatorError(f"split gives {len(parts)} sizes for {output_count} outputs")
     if sum(parts) != length or not all(map(dims.is_nonnegative, parts)):
         raise OperatorError(f"cannot split axis {axis} of size {length} into {list(parts)}")
-    before = (slice(None),) * axis
-    return tuple([x[(*before, slice(*ends))] for ends in pairwise(accumulate(parts, initial=0))])
+    return tuple([along(x, axis, slice(*ends)) for ends in pairwise(accumulate(parts, initial=0))])
 
 
 @op("Split", since=13, **_SPLIT)

@@ -1,6 +1,7 @@
 """Reading and checking operands."""
 
 from collections.abc import Collection, Iterable, Sequence
+from typing import Any
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
@@ -30,6 +31,12 @@ def sizes(operand: Array, name: str) -> list[int]:
     if elements and min(elements) < 0:
         raise OperatorError(f"{name} must not be negative, but got {elements}")
     return elements
+
+
+def along(x: Array, axis: int, *index: Any) -> Array:
+    """Index from this axis on. The result is an array even where it is one element."""
+    picked: Array = x[(slice(None),) * axis + index + (...,)]
+    return picked
 
 
 def distinct_axes(axes: Iterable[int], rank: int) -> list[int]:

@@ -34,7 +34,8 @@ def _declare_search(name: str, search: Callable[..., Array]) -> None:
         if not size:
             raise OperatorError(f"axis {axis} of shape {list(x.shape)} has no element to choose")
         if select_last_index:
-            return size - 1 - position(np.flip(x, axis), axis=axis, keepdims=keepdims)
+            from_the_end = search(widened(np.flip(x, axis)), axis, keepdims=bool(keepdims))
+            return np.asarray(size - 1 - from_the_end)
         return search(widened(x), axis, keepdims=bool(keepdims))
 
 

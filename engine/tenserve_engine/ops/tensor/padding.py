@@ -9,16 +9,17 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dtypes
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.registry import Declaration, PartialShape, op
+from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import (
+    along,
     distinct_axes,
     integers,
     require_choice,
     scalar,
     sizes,
 )
-from tenserve_engine.ops.tensor.rules import dims_or_none, is_known, same_axis_except
+from tenserve_engine.ops.tensor.rules import Rules, dims_or_none, is_known, same_axis_except
 
 _Amount = TypeVar("_Amount")
 
@@ -54,7 +55,7 @@ def _padded_axes(site: Site) -> list[int]:
     return [axis for axis, amounts in enumerate(_amounts(site)) if amounts != (0, 0)]
 
 
-_PAD: Declaration = {"shape": _pad_shape, "rows": same_axis_except(_padded_axes)}
+_PAD: Rules = {"shape": _pad_shape, "rows": same_axis_except(_padded_axes)}
 
 
 def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any = None) -> Array:
@@ -64,7 +65,7 @@ def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any =
     if min(shape, default=0) < 0:
         raise OperatorError(f"pads {list(amounts)} remove more than shape {list(x.shape)} holds")
     reserve(math.prod(shape) * x.itemsize)
-    kept = x[(*(slice(max(-a, 0), b if b < 0 else None) for a, b in amounts), ...)]
+    kept = along(x, 0, *(slice(max(-a, 0), b if b < 0 else None) for a, b in amounts))
     if list(kept.shape) == shape:
         return kept
     if mode == "constant" or 0 in shape:
@@ -78,9 +79,9 @@ def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any =
         raise OperatorError(f"mode {mode!r} cannot pad shape {list(kept.shape)}, which is empty")
     for axis, (before, after) in enumerate(amounts):
         if before > 0 or after > 0:
-            size, leading = kept.shape[axis], (slice(None),) * axis
-            head = kept[(*leading, _sources(np.arange(-before, 0), size, mode))]
-            tail = kept[(*leading, _sources(np.arange(size, size + after), size, mode))]
+            size = kept.shape[axis]
+            head = along(kept, axis, _sources(np.arange(-before, 0), size, mode))
+            tail = along(kept, axis, _sources(np.arange(size, size + after), size, mode))
             kept = np.concatenate([head, kept, tail], axis)
     return kept
 
@@ -92,7 +93,7 @@ def _sources(positions: Array, size: int, mode: str) -> Array:
     if mode == "edge" or size == 1:
         return np.where(positions < 0, 0, size - 1)
     last = size - 1
-    return last - abs(positions % (2 * last) - last)
+    return np.asarray(last - abs(positions % (2 * last) - last))
 
 
 @op("Pad", since=2, until=10, **_PAD)

@@ -129,12 +129,8 @@ def _grouped_shape(site: Site) -> Shape:
     return site.shape(0)[0], site.shape(2)[1], site.shape(1)[1 if site["transB"] else 2]
 
 
-@op(
-    "GroupedMatMul",
-    since=29,
-    shape=_grouped_shape,
-    rows=lambda site, position, axis: 0 if position in (0, 2) and axis == 0 else None,
-)
+# No rows rule: a row's rounding depends on how many other rows chose the same group.
+@op("GroupedMatMul", since=29, shape=_grouped_shape)
 def grouped_matmul(
     x: Array, weights: Array, groups: Array, bias: Array | None = None, /, *, transB: int = 0
 ) -> Array:
@@ -153,9 +149,8 @@ def grouped_matmul(
     result = np.empty((*groups.shape, columns), x.dtype)
     for group in np.unique(groups):
         rows, slots = np.nonzero(groups == group)
-        # One product per row: how many rows chose this group must not change their rounding.
-        stacked = matmul(widened(x[rows, None]), widened(matrices[group, None]))[:, 0]
-        result[rows, slots] = stacked if bias is None else stacked + widened(bias[group])
+        product = matmul(widened(x[rows]), widened(matrices[group]))
+        result[rows, slots] = product if bias is None else product + widened(bias[group])
     return result
 
 

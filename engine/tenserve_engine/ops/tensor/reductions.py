@@ -7,12 +7,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tenserve_engine.ir import Array, Dim, DType, dims
-from tenserve_engine.ops.registry import Declaration, PartialShape, ValuesRule, op
+from tenserve_engine.ops.registry import PartialShape, ValuesRule, op
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 from tenserve_engine.ops.tensor.arithmetic import div
 from tenserve_engine.ops.tensor.operands import integers
 from tenserve_engine.ops.tensor.precision import in_float, widened
-from tenserve_engine.ops.tensor.rules import element_count, is_known
+from tenserve_engine.ops.tensor.rules import RulesWithValues, element_count, is_known
 
 Axes: TypeAlias = tuple[int, ...]
 _Reduction: TypeAlias = Callable[[Array, Axes, bool], Any]
@@ -47,10 +47,10 @@ def _reduced_rows(site: Site, position: int, axis: int) -> int | None:
     return axis if site["keepdims"] else axis - sum(other < axis for other in axes)
 
 
-def _folded(function: Callable[[Dim, Dim], Dim]) -> ValuesRule:
+def _folded(function: Callable[[Dim, Dim], Dim] | None) -> ValuesRule:
     def rule(site: Site) -> Array:
         elements = site.elements(0)
-        if elements.dtype != object:
+        if function is None or elements.dtype != object:
             raise Unknown
         ufunc = np.frompyfunc(function, 2, 1)
         for axis in _reduced_axes(site):
@@ -64,9 +64,8 @@ def _reduction(
     name: str, *, axes_input_since: int = 18, on_dimensions: Callable[[Dim, Dim], Dim] | None = None
 ) -> Callable[[_Reduction], _Reduction]:
     """Declare both forms of a reduction: with its axes as an attribute, then as an input."""
-    rules: Declaration = {"shape": _reduced_shape, "rows": _reduced_rows}
-    if on_dimensions:
-        rules["values"] = _folded(on_dimensions)
+    values = _folded(on_dimensions)
+    rules: RulesWithValues = {"shape": _reduced_shape, "rows": _reduced_rows, "values": values}
 
     def declare(function: _Reduction) -> _Reduction:
         def reduced(x: Array, axes: Axes, keepdims: int) -> Array:
@@ -101,22 +100,22 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
 
 @_reduction("ReduceSum", axes_input_since=13, on_dimensions=lambda a, b: a + b)
 def _sum(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return np.add.reduce(x, axes, x.dtype, None, keepdims)
+    return x.sum(axes, x.dtype, keepdims=keepdims)
 
 
 @_reduction("ReduceProd", on_dimensions=lambda a, b: a * b)
 def _product(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return np.multiply.reduce(x, axes, x.dtype, None, keepdims)
+    return x.prod(axes, x.dtype, keepdims=keepdims)
 
 
 @_reduction("ReduceMax", on_dimensions=dims.maximum)
 def _largest(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return np.maximum.reduce(x, axes, None, None, keepdims, _limits(x.dtype)[0])
+    return x.max(axes, keepdims=keepdims, initial=_limits(x.dtype)[0])
 
 
 @_reduction("ReduceMin", on_dimensions=dims.minimum)
 def _smallest(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return np.minimum.reduce(x, axes, None, None, keepdims, _limits(x.dtype)[1])
+    return x.min(axes, keepdims=keepdims, initial=_limits(x.dtype)[1])
 
 
 @_reduction("ReduceMean")

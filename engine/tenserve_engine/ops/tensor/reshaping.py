@@ -8,11 +8,12 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
-from tenserve_engine.ops.registry import Declaration, PartialShape, op
+from tenserve_engine.ops.registry import PartialShape, ShapeRule, op
 from tenserve_engine.ops.rows import in_element_order
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
 from tenserve_engine.ops.tensor.rules import (
+    RulesWithValues,
     dims_or_none,
     element_count,
     is_known,
@@ -23,7 +24,9 @@ from tenserve_engine.ops.tensor.rules import (
 
 _Size = TypeVar("_Size")
 
-_RESHAPES: Declaration = {"values": keeps_elements, "rows": in_element_order}
+
+def _reshapes(shape: ShapeRule) -> RulesWithValues:
+    return {"shape": shape, "values": keeps_elements, "rows": in_element_order}
 
 
 @op(
@@ -105,11 +108,12 @@ def _reshape_shape(site: Site) -> PartialShape:
         if not isinstance(size, Expr):
             return shape[axis] if size == 0 and copies else size
         # A factor of the element count is not -1, and is 0 only where there are no elements.
+        # Reading that 0 as itself keeps sizes polynomial, and can misjudge only an empty result.
         if count // size * size == count:
             return size
         if not dims.is_nonnegative(size):
             return dims.apply(_resolved_size, axis, allowzero, len(shape), *shape, *target)
-        # Nor are there any when an axis was broadcast against a size of 0.
+        # There are none either when an axis was broadcast against a size of 0.
         empties = any(isinstance(d, Expr) and dims.broadcast(d, size) == d for d in shape)
         if copies and not empties and not dims.is_nonnegative(size - 1):
             return dims.apply(_size_or_copy, size, shape[axis])
@@ -132,7 +136,7 @@ def _remaining_size(shape: Shape, known: Sequence[Dim]) -> Dim:
     return dims.product(factors) // dims.product(divisors)
 
 
-@op("Reshape", since=5, shape=_reshape_shape, **_RESHAPES)
+@op("Reshape", since=5, **_reshapes(_reshape_shape))
 def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
     target = integers(shape, "the shape")
     # numpy reads any negative size as -1, and 0 as itself.
@@ -155,7 +159,7 @@ def _flatten_shape(site: Site) -> PartialShape:
     return (None, None) if shape is None else _flattened(shape, site["axis"])
 
 
-@op("Flatten", shape=_flatten_shape, **_RESHAPES)
+@op("Flatten", **_reshapes(_flatten_shape))
 def flatten(x: Array, /, *, axis: int = 1) -> Array:
     return x.reshape(static(_flattened(x.shape, axis)))
 
@@ -175,7 +179,7 @@ def _squeeze_shape(site: Site) -> PartialShape:
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)
 
 
-@op("Squeeze", until=12, shape=_squeeze_shape, **_RESHAPES)
+@op("Squeeze", until=12, **_reshapes(_squeeze_shape))
 def squeeze_by_attribute(x: Array, /, *, axes: Sequence[int] = ()) -> Array:
     try:
         return x.squeeze(tuple(axes) or None)
@@ -186,7 +190,7 @@ def squeeze_by_attribute(x: Array, /, *, axes: Sequence[int] = ()) -> Array:
         ) from None
 
 
-@op("Squeeze", since=13, shape=_squeeze_shape, **_RESHAPES)
+@op("Squeeze", since=13, **_reshapes(_squeeze_shape))
 def squeeze(x: Array, axes: Array | None = None, /) -> Array:
     return squeeze_by_attribute(x, axes=() if axes is None else integers(axes, "axes"))
 
@@ -207,13 +211,13 @@ def _unsqueeze_shape(site: Site) -> PartialShape:
     return tuple(_with_ones(site.shape(0), axes))
 
 
-@op("Unsqueeze", until=12, shape=_unsqueeze_shape, **_RESHAPES)
+@op("Unsqueeze", until=12, **_reshapes(_unsqueeze_shape))
 def unsqueeze_by_attribute(x: Array, /, *, axes: Sequence[int]) -> Array:
     if len(axes) == 1 and 0 <= axes[0] <= x.ndim:
         return x.reshape(*x.shape[: axes[0]], 1, *x.shape[axes[0] :])
     return x.reshape(_with_ones(x.shape, axes))
 
 
-@op("Unsqueeze", since=13, shape=_unsqueeze_shape, **_RESHAPES)
+@op("Unsqueeze", since=13, **_reshapes(_unsqueeze_shape))
 def unsqueeze(x: Array, axes: Array, /) -> Array:
     return unsqueeze_by_attribute(x, axes=integers(axes, "axes"))

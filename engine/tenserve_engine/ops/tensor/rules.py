@@ -1,15 +1,29 @@
 """Rules that the tensor operators share."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 
 from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
-from tenserve_engine.ops.registry import Declaration, RowsRule, ValuesRule
+from tenserve_engine.ops.registry import RowsRule, ShapeRule, ValuesRule
 from tenserve_engine.ops.rows import broadcasting
 from tenserve_engine.ops.rules import broadcast_inputs, like_input
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
+
+# Two for each axis of the largest tensor that numpy can hold.
+_MAX_SETTINGS = 128
+
+
+class Rules(TypedDict):
+    """Keywords of `op` that several declarations share."""
+
+    shape: ShapeRule
+    rows: RowsRule
+
+
+class RulesWithValues(Rules):
+    values: ValuesRule
 
 
 def same_axis(site: Site, position: int, axis: int) -> int | None:
@@ -29,8 +43,8 @@ def same_axis_except(mixed: Callable[[Site], Sequence[int]]) -> RowsRule:
 
 off_axis = same_axis_except(lambda site: [site["axis"]])
 
-UNARY: Declaration = {"shape": like_input, "rows": same_axis}
-BROADCASTING: Declaration = {"shape": broadcast_inputs, "rows": broadcasting}
+UNARY: Rules = {"shape": like_input, "rows": same_axis}
+BROADCASTING: Rules = {"shape": broadcast_inputs, "rows": broadcasting}
 
 
 def each_element(function: Callable[..., Dim]) -> ValuesRule:
@@ -97,7 +111,3 @@ def replaced(shape: Sequence[Dim | None], axis: int, *sizes: Dim | None) -> tupl
 def common_size(*sizes: Dim) -> Dim:
     """The most telling of several sizes that the operator requires to be equal."""
     return min(sizes, key=lambda size: (isinstance(size, Expr), not dims.is_determined(size)))
-
-
-# Two for each axis of the largest tensor that numpy can hold.
-_MAX_SETTINGS = 128

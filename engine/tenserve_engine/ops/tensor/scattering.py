@@ -1,5 +1,7 @@
 """Writing elements by index, into a copy."""
 
+from typing import Any
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
@@ -31,7 +33,8 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
     require_choice("reduction", reduction, ("none", *_REDUCTIONS, "mean"))
     if reduction == "none":
         result = data.copy("K")
-        result[(*index, ...)] = updates
+        slices: Any = (*index, ...)
+        result[slices] = updates
         return result
     if reduction == "mean":
         return _scattered_mean(data, index, updates)

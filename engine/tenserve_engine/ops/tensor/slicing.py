@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
-from tenserve_engine.ops.registry import Declaration, PartialShape, op
+from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
-from tenserve_engine.ops.tensor.rules import dims_or_none, is_known, moves_elements
+from tenserve_engine.ops.tensor.rules import RulesWithValues, dims_or_none, is_known, moves_elements
 
 _WHOLE = slice(None)
 # Exporters write "to the end" as the largest int32 or int64 or, in tf2onnx, as a billion.
@@ -81,7 +81,7 @@ def _slice_rows(site: Site, position: int, axis: int) -> int | None:
     return axis if whole else None
 
 
-_SLICE: Declaration = {"shape": _slice_shape, "values": moves_elements, "rows": _slice_rows}
+_SLICE: RulesWithValues = {"shape": _slice_shape, "values": moves_elements, "rows": _slice_rows}
 
 
 def _sliced(
