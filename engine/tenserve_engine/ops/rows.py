@@ -5,6 +5,8 @@ tuple with one for each output) such that slice k along it is computed from slic
 alone, by the same function for every k. It answers None if the operator mixes, reorders, drops
 or counts the slices. Inputs whose axes lead to the same output axis are walked together, with
 size 1 broadcasting; an input with no axis that leads there is read whole for every slice.
+
+A random operator may have a rule only if it answers None whenever the node draws numbers.
 """
 
 from tenserve_engine.ops.registry import RowsRule

@@ -1,13 +1,13 @@
 """Proves that a graph keeps the rows of a batch apart.
 
-The claim: if requests are joined along the input axes, and that run succeeds and gives one slice
-for each row along the output axes, then each request's part is what the request gets alone. It
-holds for requests of at least one row that agree on every other dimension and on the inputs that
-have no axis.
+The claim: if requests are joined along the input axes and that run succeeds, then each request's
+part of every output is what the request gets alone. It holds for requests of at least one row that
+agree on every other dimension and on the inputs that have no axis, and that `Batching.admits`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 
@@ -22,8 +22,8 @@ from tenserve_engine.analysis.batching.facts import (
 )
 from tenserve_engine.analysis.batching.hypotheses import Axes, plausible_axes
 from tenserve_engine.analysis.batching.walk import Budget, Walk
-from tenserve_engine.analysis.shapes import free_input_dimensions
-from tenserve_engine.ir import Graph, TensorType, Value
+from tenserve_engine.analysis.shapes import RULE_FAILURES, free_input_dimensions, site_of
+from tenserve_engine.ir import Array, Dim, Graph, Node, TensorType, Value, dims
 from tenserve_engine.ops import BUILT_IN, Registry
 
 __all__ = ["Batching", "prove_batching"]
@@ -40,6 +40,25 @@ class Batching:
     """Where to join each input. None: requests may share a run only if theirs are equal."""
     output_axes: Mapping[str, int | None] = field(default_factory=dict)
     """Where to split each output. None: every request gets the whole of it."""
+    _conditions: Sequence[tuple[Dim, Dim]] = field(default=(), repr=False, compare=False)
+    _places: Mapping[dims.Symbol, tuple[str, int]] = field(
+        default_factory=dict, repr=False, compare=False
+    )
+
+    def admits(self, inputs: Mapping[str, Array]) -> bool:
+        """Whether a request's shapes fit each other as the proof assumed. If not, it runs alone.
+
+        Most models assume nothing. Some read a length from one input and use it on another.
+        """
+        if not self._conditions:
+            return True
+        sizes = {symbol: inputs[name].shape[axis] for symbol, (name, axis) in self._places.items()}
+        try:
+            return all(
+                dims.evaluate(a, sizes) == dims.evaluate(b, sizes) for a, b in self._conditions
+            )
+        except RULE_FAILURES:
+            return False
 
 
 def prove_batching(graph: Graph, operators: Registry) -> Batching:
@@ -67,6 +86,8 @@ def prove_batching(graph: Graph, operators: Registry) -> Batching:
                 "every operator keeps the rows of a batch apart",
                 _by_name(graph.inputs, axes),
                 _by_name(graph.outputs, output_axes),
+                batch.conditions,
+                _places(graph.inputs, dims.symbols_of(*chain.from_iterable(batch.conditions))),
             )
     return Batching(False, reasons[0] if reasons else "no input has a dimension of open size")
 
@@ -74,11 +95,20 @@ def prove_batching(graph: Graph, operators: Registry) -> Batching:
 def _unpredictable_node(graph: Graph, operators: Registry) -> str | None:
     for node in graph.all_nodes():
         operator = operators[node]
-        if operator.random:
-            return f"{node!r} draws random numbers, which requests must not share"
         if operator is not BUILT_IN.find(node.domain, node.op_type, node.version):
             return f"{node!r} is a custom operator, which may mix the rows of a batch"
+        if operator.random and not _is_switched_off(node, operators):
+            return f"{node!r} draws random numbers, which requests must not share"
     return None
+
+
+def _is_switched_off(node: Node, operators: Registry) -> bool:
+    """A random operator keeps an axis apart only where it draws nothing, as Dropout mostly does."""
+    rule = operators[node].rows
+    try:
+        return rule is not None and rule(site_of(node, operators), 0, 0) is not None
+    except RULE_FAILURES:
+        return False
 
 
 def _with_rows(declared: Fact, axis: int | None, batch: Batch) -> Fact:
@@ -88,6 +118,16 @@ def _with_rows(declared: Fact, axis: int | None, batch: Batch) -> Fact:
     shape = list(declared.type.shape)
     shape[axis] = batch.size
     return Fact(Rows(axis), TensorType(declared.type.dtype, tuple(shape)))
+
+
+def _places(inputs: list[Value], wanted: Set[dims.Symbol]) -> dict[dims.Symbol, tuple[str, int]]:
+    """The input and axis whose size each symbol stands for."""
+    return {
+        symbol: (value.name, axis)
+        for value in inputs
+        for axis, size in enumerate(value.shape or ())
+        for symbol in dims.symbols_of(size) & wanted
+    }
 
 
 def _output_axes(graph: Graph, outcomes: list[list[Fact]], batch: Batch) -> Axes:
@@ -108,7 +148,7 @@ def _output_axis(value: Value, fact: Fact, batch: Batch) -> int | None:
         return None
     if not isinstance(role, Rows):
         raise Refusal(f"output {value.name!r} depends on the number of rows in a batch")
-    if is_list_of_maps(fact.type) or (fact.shape and batch.is_one_per_row(fact.shape[role.axis])):
+    if is_list_of_maps(fact.type) or (fact.shape and fact.shape[role.axis] == batch.size):
         return role.axis
     raise Refusal(f"output {value.name!r} has no axis with exactly one entry for each row")
 

@@ -97,8 +97,9 @@ class Batch:
 
     def __init__(self) -> None:
         self.size = dims.symbol("batch")
+        self.conditions: list[tuple[Dim, Dim]] = []
+        """Pairs of sizes that the proof takes to be equal. Each request is checked for them."""
         self._settled: set[dims.Symbol] = set()
-        self._stretches: set[Dim] = set()
 
     def sways(self, *sizes: Dim) -> bool:
         """Whether any of these sizes may depend on the rows or on their number."""
@@ -123,16 +124,6 @@ class Batch:
         size = dims.unknown(nonnegative=nonnegative)
         self.settle([size])
         return size
-
-    def some_stretch(self) -> Dim:
-        """A new unknown that is 1 unless a request makes two of its inputs broadcast."""
-        stretch = self.some_size()
-        self._stretches.add(stretch)
-        return stretch
-
-    def is_one_per_row(self, size: Dim) -> bool:
-        """True of a stretched batch too, which the check of each merged run's sizes catches."""
-        return size == self.size or self.per_row(size) in self._stretches
 
 
 def contents_of(value: Value) -> Array | None:

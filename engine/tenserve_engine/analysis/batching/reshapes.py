@@ -1,5 +1,7 @@
 """Where the rows are after an operator that changes a shape and leaves the elements in order."""
 
+from collections.abc import Sequence
+
 from tenserve_engine.analysis.batching.facts import Batch, Refusal, Rows
 from tenserve_engine.ir import Dim, Expr, Shape, TensorType, dims
 from tenserve_engine.ops.site import Site
@@ -21,11 +23,12 @@ def follow_reshape(site: Site, rows: Rows, batch: Batch) -> Rows:
         uniform = rows.outer is None and outer == 1 and target[axis] == source[rows.axis]
         return Rows(axis, None if uniform else outer)
 
-    inner = _quotient(source[rows.axis], batch.size * source_outer)
-    trailing = dims.product(target[axis + 1 :])
-    if inner is not None and inner * dims.product(source[rows.axis + 1 :]) == trailing:
-        return Rows(axis, per_row)
-    raise Refusal.at(site.node, "moves elements from one row of a batch to another")
+    trailing = _quotient(dims.product(source[rows.axis :]), batch.size * source_outer)
+    inner = _quotient(trailing, dims.product(target[axis + 1 :]))
+    outer = _quotient(per_row, inner)
+    if outer is None:
+        raise Refusal.at(site.node, "moves elements from one row of a batch to another")
+    return Rows(axis, outer)
 
 
 def _target(site: Site, batch: Batch) -> tuple[int, Dim, Shape]:
@@ -33,9 +36,10 @@ def _target(site: Site, batch: Batch) -> tuple[int, Dim, Shape]:
     source, target = site.shape(0), list(site.output_shape())
     swayed = {axis: batch.per_row(size) for axis, size in enumerate(target) if batch.sways(size)}
     multiples = [(axis, per_row) for axis, per_row in swayed.items() if per_row is not None]
-    if not multiples and _undoes_broadcasting(site, batch):
-        stretch = batch.some_stretch()
-        return 0, stretch, (batch.size * stretch, *target[1:])
+    if not multiples and _may_keep_shape(source, target, batch):
+        pairs = zip(source[1:], target[1:], strict=True)
+        batch.conditions += [(a, b) for a, b in pairs if a != b]
+        return 0, 1, source
     if len(multiples) != 1 or len(swayed) > 2:
         raise Refusal.at(site.node, "reshapes a batch so that no axis follows the number of rows")
     for axis in swayed.keys() - dict(multiples):
@@ -46,24 +50,20 @@ def _target(site: Site, batch: Batch) -> tuple[int, Dim, Shape]:
     return *multiples[0], tuple(target)
 
 
-def _undoes_broadcasting(site: Site, batch: Batch) -> bool:
-    """`hidden.view(-1, ids.shape[1], width)`, after `ids` was broadcast against another input.
-
-    Each such size is the source's own or 1, so the first axis is a whole multiple of the batch.
-    """
-    if site.node.op_type != "Reshape" or not site.has(1):
+def _may_keep_shape(source: Shape, target: Sequence[Dim], batch: Batch) -> bool:
+    """`x.view(-1, length, width)`, where the exporter took the length from another input."""
+    if len(source) != len(target) or source[0] != batch.size or batch.sways(*target[1:]):
         return False
-    source, asked = site.shape(0), site.dims(1)
-    if len(source) != len(asked) or source[0] != batch.size or asked[0] != -1:
-        return False
-    return not batch.sways(*site.output_shape()[1:]) and all(
-        a == b or (isinstance(a, Expr) and isinstance(b, Expr) and dims.broadcast(a, b) == a)
-        for a, b in zip(source[1:], asked[1:], strict=True)
+    return batch.sways(target[0]) and all(
+        a == b or (isinstance(a, Expr) and isinstance(b, Expr) and dims.is_determined(a, b))
+        for a, b in zip(source[1:], target[1:], strict=True)
     )
 
 
-def _quotient(whole: Dim, part: Dim) -> Dim | None:
+def _quotient(whole: Dim | None, part: Dim | None) -> Dim | None:
     """`whole / part`, if that is certain to be a whole number."""
+    if whole is None or part is None:
+        return None
     if part == 1:
         return whole
     quotient = whole // part
