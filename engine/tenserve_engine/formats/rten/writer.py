@@ -42,6 +42,8 @@ def write_rten(
         encoded = Encoded(schema.MODEL, model)
     except EncodeError as error:
         raise EngineError(f"the model is too large for .rten version {version}: {error}") from None
+    except UnicodeEncodeError as error:
+        raise EngineError(f"{error.object!r} cannot be stored as UTF-8") from None
     try:
         _publish(Path(path), encoded if version == 1 else _container(encoded, records))
     except OSError as error:
@@ -78,6 +80,8 @@ def _container(encoded: Encoded, records: ModelRecords) -> Iterator[bytes]:
 
 def _publish(path: Path, blocks: Iterable[bytes]) -> None:
     """Renaming also leaves the old file intact for any process that has it mapped."""
+    if path.exists() and not path.is_file():
+        raise OSError("it exists and is not a regular file")
     partial = path.parent / f".{secrets.token_hex(8)}.partial"
     try:
         with partial.open("xb") as file:

@@ -39,9 +39,9 @@ class Drafter:
         nodes = _Nodes(graph)
         inputs = nodes.keys_of(graph["inputs"], "the graph's inputs")
         draft = GraphDraft([], list(nodes.keys_of(graph["outputs"], "the graph's outputs")), [])
-        for index, constant in nodes.of_kind(schema.CONSTANT_NODE).items():
+        for index, record in nodes.of_kind(schema.CONSTANT_NODE).items():
             key = nodes.keys[index]
-            draft.constants.append((key, self._array(constant, f"constant {str(key)!r}")))
+            draft.constants.append((key, self._array(record, f"constant {str(key)!r}")))
         weights = {key for key, _ in draft.constants}
         draft.inputs = [key for key in inputs if key not in weights]
         for index, value in nodes.of_kind(schema.VALUE_NODE).items():

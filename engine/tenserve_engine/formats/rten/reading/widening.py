@@ -133,9 +133,9 @@ class _Widener:
             _retype(value, dtype)
 
     def _widen_loop(self, node: Node) -> None:
-        """Carried integers are int64, which holds whatever the body makes of them."""
         body: Graph = node.attributes["body"]
-        carried = [INT64] * len(body.inputs[2:])
+        # Never bool, since the body may make any number of it.
+        carried = [_common([x] if x else [], (INT32, INT64)) for x in node.inputs[2:]]
         self._convert_inputs(node, [INT64, BOOL, *carried])
         for value, dtype in zip(body.inputs, [INT64, BOOL, *carried], strict=False):
             _retype(value, dtype)
@@ -187,9 +187,7 @@ class _Widener:
 
 def _allowed(node: Node, variable: str, standard: frozenset[DType]) -> frozenset[DType]:
     """The integer types that give the variable the meaning that int32 has in the file."""
-    if variable == "T" and any(
-        isinstance(value.type, SequenceType) for value in (*node.operands, *node.outputs)
-    ):
+    if variable == "T" and "Sequence" in node.op_type:  # No Cast converts a sequence.
         return frozenset([INT32])
     if node.op_type == "Attention" and variable == "U":
         return frozenset([BOOL])

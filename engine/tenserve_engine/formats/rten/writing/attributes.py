@@ -40,6 +40,10 @@ def stored_attributes(node: Node) -> Member | None:
     """With every default filled in, since an omitted field does not mean ONNX's default."""
     defaults = defaults_of(node.op_type, schema.OPSET) | defaults_of(node.op_type, node.version)
     remaining = defaults | node.attributes
+    if node.op_type == "CumSum" and remaining == defaults:
+        return None  # Its table is newer than most releases of RTen.
+    if node.op_type == "Shape":
+        remaining = dict(node.attributes)  # Its omitted fields do mean the defaults.
     table = schema.ATTRIBUTE_TABLES.get(node.op_type)
     record: Record = {}
     for field in table.fields if table else ():
@@ -48,7 +52,7 @@ def stored_attributes(node: Node) -> Member | None:
     for name, item in remaining.items():
         if name not in _WITHOUT_EFFECT and item != defaults.get(name):
             raise Refusal(f"the format has no place for {name}={item!r}")
-    return table and Member(table, record)
+    return Member(table, record) if table else None
 
 
 def _stored(field: Field, item: Any) -> Any:

@@ -37,7 +37,8 @@ class Builder:
         node.origins = self._node.origins
         for value in node.outputs:
             value.name = node.name
-        infer_node(node, BUILT_IN)
+        with np.errstate(all="ignore"):
+            infer_node(node, BUILT_IN)
         known = [value.elements for value in node.outputs]
         if all(array is not None and array.dtype != object for array in known):
             return [self.constant(array) for array in known]

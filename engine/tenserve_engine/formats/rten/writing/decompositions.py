@@ -53,10 +53,10 @@ def _standard_body(node: Node) -> Graph:
             helper.make_attribute(name, encoded, None, schema.attributes[name].type)
         )
     if schema.has_function:
-        opset = max(schema.function_opset_versions)
+        opset = _nearest(schema.function_opset_versions, node.version)
         serialized = schema.get_function_with_opset_version(opset)
     elif schema.has_context_dependent_function:
-        opset = max(schema.context_dependent_function_opset_versions)
+        opset = _nearest(schema.context_dependent_function_opset_versions, node.version)
         types = [_type_message(value).SerializeToString() for value in node.inputs]
         serialized = schema.get_context_dependent_function_with_opset_version(
             opset, call.SerializeToString(), types
@@ -65,22 +65,29 @@ def _standard_body(node: Node) -> Graph:
         raise Refusal("it has no definition")
     if not serialized:
         raise Refusal("it has no definition")
-    declared = [
+    given, wanted = (
         [helper.make_empty_tensor_value_info(name) for name in names if name]
         for names in (inputs, outputs)
-    ]
+    )
     opsets = [helper.make_opsetid("", opset), helper.make_opsetid(_BODY_DOMAIN, 1)]
-    model = helper.make_model(helper.make_graph([call], "call", *declared), opset_imports=opsets)
+    model = helper.make_model(
+        helper.make_graph([call], "call", given, wanted), opset_imports=opsets
+    )
     function = model.functions.add()
     function.ParseFromString(serialized)
     function.domain = _BODY_DOMAIN
     return read_model(model.SerializeToString()).graph
 
 
+def _nearest(opsets: list[int], wanted: int) -> int:
+    return min(opsets, key=lambda opset: abs(opset - wanted))
+
+
 def _type_message(value: Value | None) -> TypeProto:
     if value is None:
         return TypeProto()
-    shape = value.shape and [size if isinstance(size, int) else None for size in value.shape]
+    sizes = [size if isinstance(size, int) else None for size in value.shape or ()]
+    shape = None if value.shape is None else sizes
     return helper.make_tensor_type_proto(dtypes.to_code(dtype_of(value)), shape)
 
 
@@ -89,6 +96,27 @@ def _compress(build: Builder, node: Node) -> Value:
     x, axis = operand(node, 0), node.attributes.get("axis")
     chosen = build("Squeeze", build("NonZero", node.inputs[1]), [0])
     return build("Gather", build("Reshape", x, [-1]) if axis is None else x, chosen, axis=axis or 0)
+
+
+@rewrites("Expm1")
+def _expm1(build: Builder, node: Node) -> Value:
+    """Near 0, where exp(x) - 1 cancels, it is 2t / (1 - t) with t = tanh(x / 2)."""
+    x = operand(node, 0)
+    t = build("Tanh", build("Mul", x, 0.5))
+    near = build("Div", build("Add", t, t), build("Sub", 1.0, t))
+    return build(
+        "Where", build("Less", build("Abs", x), 0.5), near, build("Sub", build("Exp", x), 1.0)
+    )
+
+
+@rewrites("Log1p")
+def _log1p(build: Builder, node: Node) -> Value:
+    """Scaling by how much of x survived the addition makes up for its rounding."""
+    x = operand(node, 0)
+    total = build("Add", x, 1.0)
+    scaled = build("Mul", build("Log", total), build("Div", x, build("Sub", total, 1.0)))
+    unchanged = build("Or", build("Equal", total, 1.0), build("Equal", x, np.inf))
+    return build("Where", unchanged, x, scaled)
 
 
 @rewrites("LRN")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from itertools import count
 
 from tenserve_engine.formats.rten import schema
 from tenserve_engine.formats.rten.flatbuffer.encoding import TENSOR_ALIGNMENT, round_up
@@ -25,7 +26,10 @@ class ModelRecords:
         self._names: dict[Value, str] = {}
         self._counts: dict[str, int] = {}
         self._dim_names: dict[Dim, str] = {}
-        for value in (*graph.inputs, *graph.outputs, *graph.values()):
+        interface = (*graph.inputs, *graph.outputs)
+        taken = {_given_name(dim) for value in interface for dim in value.shape or ()}
+        self._spare_dim_names = (name for n in count() if (name := f"size_{n}") not in taken)
+        for value in (*interface, *graph.values()):
             self.name(value)
         self.graph = _GraphRecord(self, graph, None, {}).record
 
@@ -62,9 +66,13 @@ class ModelRecords:
         """RTen takes a dimension without a name for a fixed one."""
         if isinstance(dim, int) and 0 <= dim <= _MAX_SIZE:
             return {"value": dim}
-        symbol = dims.as_symbol(dim)
-        invented = self._dim_names.setdefault(dim, f"unnamed_{len(self._dim_names)}")
-        return {"name": symbol.name if symbol and symbol.name else invented}
+        if dim not in self._dim_names:
+            self._dim_names[dim] = _given_name(dim) or next(self._spare_dim_names)
+        return {"name": self._dim_names[dim]}
+
+
+def _given_name(dim: Dim) -> str | None:
+    return str(dim) if dims.as_symbol(dim) and str(dim) != "?" else None
 
 
 class _GraphRecord:

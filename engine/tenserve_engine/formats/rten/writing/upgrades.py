@@ -23,7 +23,6 @@ _FIRST, _LAST = -(2**31), 2**31 - 1
 # The attributes of older opsets that are now inputs, from input 1 on.
 _NOW_INPUTS = {
     "Clip": ("min", "max"),
-    "Dropout": ("ratio",),
     "Reshape": ("shape",),
     "Slice": ("starts", "ends", "axes"),
     "Split": ("split",),
@@ -124,6 +123,8 @@ def _resize_before_11(build: Builder, node: Node) -> Value:
 def _cast(build: Builder, node: Node) -> Value | None:
     x, target = operand(node, 0), node.outputs[0].dtype
     if target == BOOL and x.dtype != BOOL:
+        if dtype_of(x).itemsize == 1:  # RTen compares only 32-bit numbers.
+            x = build("Cast", x, to=dtypes.to_code(INT32))
         return build("Not", build("Equal", x, np.zeros((), dtype_of(x))))
     if target == _FLOAT16 and x.dtype != _FLOAT16:
         return _rounded_to_float16(build, build("Cast", x, to=dtypes.to_code(FLOAT32)))
@@ -154,7 +155,8 @@ def _reduction(build: Builder, node: Node) -> Value | None:
     if node.attributes.get("axes") == ():
         del node.attributes["axes"]
     x = operand(node, 0)
-    if x.dtype != BOOL:
+    never_empty = x.shape is not None and all(isinstance(n, int) and n for n in x.shape)
+    if x.dtype != BOOL or never_empty:
         return None
     # The extreme of no integers is neither 0 nor 1.
     integers = build("Cast", x, to=dtypes.to_code(INT64))
@@ -212,3 +214,21 @@ def _attention(build: Builder, node: Node) -> None:
     mask = optional(node, 3)
     if mask is not None and dtypes.is_integer(dtype_of(mask)):
         node.inputs[3] = build("Cast", mask, to=dtypes.to_code(FLOAT32))
+
+
+@rewrites("OneHot")
+def _one_hot(build: Builder, node: Node) -> None:
+    """Before opset 11 a negative index selects nothing, as one that is too large still does."""
+    if node.version < 11:
+        indices, depth = (build("Cast", x, to=dtypes.to_code(INT64)) for x in node.inputs[:2])
+        node.inputs[0] = build("Where", build("Less", indices, 0), depth, indices)
+
+
+@rewrites("Dropout")
+def _dropout(build: Builder, node: Node) -> list[Value] | None:
+    """Before opset 10 the mask has the type of the data."""
+    if node.version < 10 and len(node.outputs) > 1:
+        x = operand(node, 0)
+        return [x, build("ConstantOfShape", build("Shape", x), value=np.ones(1, dtype_of(x)))]
+    build.promote("ratio", 1)
+    return None

@@ -1,5 +1,9 @@
 """Convolution and pooling, with every attribute spelled out at its proper length."""
 
+import operator
+from collections.abc import Mapping
+from typing import Any
+
 from tenserve_engine.formats.rten.writing.builder import (
     Builder,
     Refusal,
@@ -21,7 +25,7 @@ def _window(build: Builder, node: Node) -> None:
     attributes["strides"] = attributes.get("strides") or ones
     attributes["dilations"] = attributes.get("dilations") or ones
     auto_pad = attributes.get("auto_pad")
-    if auto_pad == "SAME_UPPER" and not transposed:
+    if auto_pad == "SAME_UPPER" and (not transposed or _scales_exactly(attributes, kernel)):
         attributes.pop("pads", None)
     else:
         if auto_pad in ("SAME_UPPER", "SAME_LOWER") or attributes.get("output_shape"):
@@ -32,6 +36,12 @@ def _window(build: Builder, node: Node) -> None:
         attributes.pop("output_shape", None)
     if node.op_type not in ("Conv", "ConvInteger") and attributes["dilations"] == ones:
         del attributes["dilations"]
+
+
+def _scales_exactly(attributes: Mapping[str, Any], kernel: tuple[int, ...]) -> bool:
+    """Whether a transposed convolution gives input × stride, as the format's `Same` does."""
+    adjusted = attributes.get("output_shape") or any(attributes.get("output_padding", ()))
+    return not adjusted and all(map(operator.ge, kernel, attributes["strides"]))
 
 
 def _implied_pads(node: Node, kernel: tuple[int, ...]) -> tuple[int, ...]:
