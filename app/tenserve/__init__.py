@@ -1,1 +1,38 @@
 """Serve ONNX and RTen models over HTTP."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from tenserve.api.application import create_app
+    from tenserve.client import Client
+    from tenserve.errors import (
+        AccessDenied,
+        DeadlineExceeded,
+        InvalidRequest,
+        NotFound,
+        ServiceError,
+        Unavailable,
+    )
+    from tenserve.settings import Settings
+
+__all__ = [
+    "AccessDenied",
+    "Client",
+    "DeadlineExceeded",
+    "InvalidRequest",
+    "NotFound",
+    "ServiceError",
+    "Settings",
+    "Unavailable",
+    "create_app",
+]
+
+_HOMES = {"Client": "client", "Settings": "settings", "create_app": "api.application"}
+
+
+def __getattr__(name: str) -> Any:
+    """Import a name when it is first used, so that a client does not pay for the server."""
+    if name not in __all__:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES.get(name, 'errors')}"), name)

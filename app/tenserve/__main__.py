@@ -1,0 +1,3 @@
+from tenserve.cli import main
+
+main()

@@ -1,0 +1,203 @@
+"""What the service says of its models: metadata, configuration and statistics."""
+
+import re
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
+
+from tenserve.api.forms import as_tensor_spec, class_labels
+from tenserve.serving.model import ServedModel
+from tenserve.serving.statistics import Tally
+from tenserve.wire.datatypes import datatype_of
+from tenserve_engine import ValueSpec
+
+
+class ServerMetadata(TypedDict):
+    name: str
+    version: str
+    extensions: list[str]
+
+
+class TensorMetadata(TypedDict):
+    """`datatype` and `shape` are as on /infer; `type` and `dims` are as the model has them."""
+
+    name: str
+    datatype: str
+    shape: list[int]
+    type: str
+    dims: list[int | str | None] | None
+    labels: NotRequired[list[int | str]]
+
+
+class BatchingVerdict(TypedDict):
+    safe: bool
+    reason: str
+    enabled: bool
+
+
+class ModelMetadata(TypedDict):
+    name: str
+    versions: list[str]
+    platform: str
+    inputs: list[TensorMetadata]
+    outputs: list[TensorMetadata]
+    batching: BatchingVerdict
+    metadata: dict[str, Any]
+
+
+class TensorConfig(TypedDict):
+    name: str
+    data_type: str
+    dims: list[int]
+    optional: NotRequired[bool]
+
+
+class DynamicBatching(TypedDict):
+    max_queue_delay_microseconds: int
+
+
+class ModelConfiguration(TypedDict):
+    name: str
+    platform: str
+    backend: str
+    max_batch_size: int
+    input: list[TensorConfig]
+    output: list[TensorConfig]
+    dynamic_batching: NotRequired[DynamicBatching]
+
+
+class Duration(TypedDict):
+    count: int
+    ns: int
+
+
+class BatchStatistics(TypedDict):
+    batch_size: int
+    compute_input: Duration
+    compute_infer: Duration
+    compute_output: Duration
+
+
+class ModelStatistics(TypedDict):
+    name: str
+    version: str
+    last_inference: int
+    inference_count: int
+    execution_count: int
+    inference_stats: dict[str, Duration]
+    batch_stats: list[BatchStatistics]
+    queue_depth: int
+
+
+class Statistics(TypedDict):
+    model_stats: list[ModelStatistics]
+
+
+class IndexEntry(TypedDict):
+    name: str
+    version: str
+    state: Literal["READY", "LOADING", "UNAVAILABLE"]
+    reason: NotRequired[str]
+
+
+class NodePage(TypedDict):
+    total: int
+    offset: int
+    nodes: list[dict[str, Any]]
+
+
+def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
+    outputs = [_tensor(spec) for spec in model.outputs.values()]
+    for output in outputs:
+        if labels := class_labels(model, output["name"]):
+            output["labels"] = labels
+    verdict = model.engine.batching
+    return {
+        "name": model.name,
+        "versions": versions,
+        "platform": _platform(model),
+        "inputs": [_tensor(spec) for spec in model.inputs],
+        "outputs": outputs,
+        "batching": {
+            "safe": verdict.safe,
+            "reason": verdict.reason,
+            "enabled": model.batching is not None,
+        },
+        "metadata": model.metadata.to_json(),
+    }
+
+
+def configuration_of(model: ServedModel) -> ModelConfiguration:
+    def described(spec: ValueSpec) -> TensorConfig:
+        tensor = _tensor(spec)
+        return {
+            "name": spec.name,
+            "data_type": "TYPE_" + re.sub("^BYTES$", "STRING", tensor["datatype"]),
+            "dims": tensor["shape"][1:] if model.max_batch_size else tensor["shape"],
+        }
+
+    configuration: ModelConfiguration = {
+        "name": model.name,
+        "platform": _platform(model),
+        "backend": "tenserve",
+        "max_batch_size": model.max_batch_size,
+        "input": [{**described(s), "optional": s.kind == "optional"} for s in model.inputs],
+        "output": [described(spec) for spec in model.outputs.values()],
+    }
+    if model.batching:
+        delay = round(model.config.batch_delay_ms * 1000)
+        configuration["dynamic_batching"] = {"max_queue_delay_microseconds": delay}
+    return configuration
+
+
+def statistics_of(model: ServedModel) -> ModelStatistics:
+    statistics = model.statistics
+    served = statistics.successes.count
+    tallies = {
+        "success": statistics.successes,
+        "fail": statistics.failures,
+        "queue": statistics.queueing,
+        "compute_input": Tally(served, statistics.decoding),
+        "compute_infer": Tally(served, statistics.computing),
+        "compute_output": Tally(served, statistics.encoding),
+        "cache_hit": Tally(),
+        "cache_miss": Tally(),
+    }
+    return {
+        "name": model.name,
+        "version": model.version,
+        "last_inference": int(statistics.last_inference * 1000),
+        "inference_count": statistics.rows,
+        "execution_count": statistics.batch_sizes.count,
+        "inference_stats": {name: _duration(tally) for name, tally in tallies.items()},
+        "batch_stats": [
+            {
+                "batch_size": rows,
+                "compute_input": _duration(Tally(runs.count)),
+                "compute_infer": _duration(runs),
+                "compute_output": _duration(Tally(runs.count)),
+            }
+            for rows, runs in sorted(statistics.runs_by_size.items())
+        ],
+        "queue_depth": len(model.queue),
+    }
+
+
+def _tensor(spec: ValueSpec) -> TensorMetadata:
+    tensor = as_tensor_spec(spec)
+    shape = (None,) if tensor.shape is None else tensor.shape
+    return {
+        "name": spec.name,
+        "datatype": "INVALID" if tensor.dtype is None else datatype_of(tensor.dtype),
+        "shape": [size if isinstance(size, int) else -1 for size in shape],
+        "type": str(spec),
+        "dims": None if tensor.shape is None else list(tensor.shape),
+    }
+
+
+def _platform(model: ServedModel) -> str:
+    return {"onnx": "onnx_onnxv1"}.get(form := model.metadata.format, form)
+
+
+def _duration(tally: Tally) -> Duration:
+    return {"count": tally.count, "ns": int(tally.total * 1e9)}

@@ -1,0 +1,160 @@
+"""Runs the application on uvicorn: live at once, ready after loading, drained at the end."""
+
+import asyncio
+import logging
+import signal
+import socket
+import ssl
+import time
+from types import FrameType
+
+import uvicorn
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+
+from tenserve.api.access import is_loopback
+from tenserve.api.application import Application
+from tenserve.errors import SetupError
+from tenserve.settings import Settings
+from tenserve.wire.writing import write_json
+
+_log = logging.getLogger(__name__)
+
+_MAX_HEAD_BYTES = 2**16
+# Longer than load balancers keep an idle connection, so that they are the ones to close it.
+_KEEP_ALIVE_SECONDS = 75
+_LAST_WRITES_SECONDS = 2
+
+
+class _Connection(HttpToolsProtocol):
+    """Adds the limits that uvicorn leaves to a proxy: the size of a head, and stalled peers."""
+
+    _head_bytes = 0
+    _progress: object = None
+    _progress_time = 0.0
+
+    def data_received(self, data: bytes) -> None:
+        scope = self.scope
+        super().data_received(data)
+        if self.scope is not None and "path" not in self.scope:
+            self._head_bytes = self._head_bytes + len(data) if self.scope is scope else 0
+            if self._head_bytes > _MAX_HEAD_BYTES:
+                self.send_400_response(f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes")
+
+    def send_400_response(self, msg: str) -> None:
+        body = write_json({"error": msg})
+        self.transport.write(
+            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\n"
+            b"content-length: %d\r\nconnection: close\r\n\r\n%b" % (len(body), body)
+        )
+        self.transport.close()
+
+    def drop_if_stalled(self, now: float, limit: float) -> None:
+        """Drop a peer that neither finishes its head nor reads its reply."""
+        unsent = self.transport.get_write_buffer_size()
+        working = self.cycle is not None and not self.cycle.response_complete
+        excused = not unsent and (working or self.timeout_keep_alive_task is not None)
+        progress = (self.cycle, unsent, self.cycle and self.cycle.expected_content_length)
+        if excused or progress != self._progress:
+            self._progress, self._progress_time = progress, now
+        elif now - self._progress_time > limit:
+            self.transport.abort()
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, application: Application) -> None:
+        settings = application.settings
+        config = uvicorn.Config(
+            application,
+            interface="asgi3",
+            http=_Connection,
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            log_level=logging.WARNING,
+            access_log=False,
+            proxy_headers=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
+            ssl_certfile=settings.ssl_certfile,
+            ssl_keyfile=settings.ssl_keyfile,
+            ssl_ca_certs=settings.ssl_ca_certs,
+            ssl_cert_reqs=ssl.CERT_REQUIRED if settings.ssl_ca_certs else ssl.CERT_NONE,
+        )
+        if (settings.ssl_keyfile or settings.ssl_ca_certs) and not settings.ssl_certfile:
+            raise SetupError("TLS needs --ssl-certfile")
+        try:
+            config.load()
+        except ssl.SSLError as error:
+            raise SetupError(f"cannot use the TLS certificate and key: {error}") from None
+        super().__init__(config)
+        self._application = application
+        self._loading: asyncio.Task[None] | None = None
+        self.failure: BaseException | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._loading = asyncio.create_task(self._load())
+
+    async def _load(self) -> None:
+        try:
+            await self._application.start()
+        except Exception as error:
+            self.failure, self.should_exit = error, True
+        else:
+            _log.info("ready")
+
+    async def on_tick(self, counter: int) -> bool:
+        if counter % 10 == 0:
+            now, limit = time.monotonic(), self._application.settings.read_timeout
+            for connection in list(self.server_state.connections):
+                if isinstance(connection, _Connection):
+                    connection.drop_if_stalled(now, limit)
+        return await super().on_tick(counter)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """Unlike uvicorn's own, this does not end the process by the signal, so the status is 0."""
+        self.force_exit = self.should_exit and sig == signal.SIGINT
+        self.should_exit = self._application.stopping = True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """The port stays open while draining, so that callers get a 503 and not a reset."""
+        application = self._application
+        if not self.failure:
+            _log.info("stopping, with %d requests in flight", application.requests_in_flight)
+            end = time.monotonic() + application.settings.shutdown_delay
+            while time.monotonic() < end and not self.force_exit:
+                await asyncio.sleep(0.05)
+        if self._loading:
+            self._loading.cancel()
+        await application.stop(hurry=lambda: self.force_exit)
+        await super().shutdown(sockets)
+
+
+def run_server(application: Application) -> None:
+    """Serve until SIGTERM or SIGINT. Raises `SetupError` if the server cannot start."""
+    settings = application.settings
+    server = _Server(application)
+    with _listen(settings) as listener:
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        scheme = "https" if settings.ssl_certfile else "http"
+        url = f"{scheme}://{host}:{listener.getsockname()[1]}"
+        _log.info("listening on %s", url, extra={"url": url})
+        if not is_loopback(settings.host) and not settings.api_key:
+            _log.warning("anyone who can reach this port can run the models; consider --api-key")
+        server.run([listener])
+    if server.failure:
+        raise server.failure
+
+
+def _listen(settings: Settings) -> socket.socket:
+    family = socket.AF_INET6 if ":" in settings.host else socket.AF_INET
+    try:
+        return socket.create_server(
+            (settings.host, settings.port), family=family, dualstack_ipv6=settings.host == "::"
+        )
+    except (OSError, ValueError) as error:
+        cause = str(error).partition(" (while")[0]
+        raise SetupError(
+            f"cannot listen on {settings.host}, port {settings.port}: {cause}"
+        ) from None

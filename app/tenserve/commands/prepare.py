@@ -1,0 +1,18 @@
+"""`tenserve prepare`."""
+
+from tenserve.commands.settings_flags import with_settings
+from tenserve.errors import SetupError
+from tenserve.settings import Settings
+
+
+@with_settings
+def prepare(settings: Settings) -> None:
+    """Load and warm what `serve` would, to fill the cache, and exit: with 1 if any model fails."""
+    import asyncio
+
+    from tenserve.serving.repository import Repository
+
+    repository = Repository(settings)
+    asyncio.run(repository.load_all())
+    if failed := sorted({name for name, _, version in repository.versions() if version.failed}):
+        raise SetupError(f"these models failed to load: {', '.join(failed)}")

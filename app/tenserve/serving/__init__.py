@@ -1,0 +1,1 @@
+"""Finds, loads, schedules and counts. Knows nothing of HTTP."""

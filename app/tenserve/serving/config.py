@@ -1,0 +1,52 @@
+"""A model's optional TOML file."""
+
+import json
+import tomllib
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, ValidationError
+
+from tenserve.errors import SetupError
+from tenserve.serving.discovery import ModelFile
+from tenserve.settings import ModelLimits, explain
+
+
+class ModelConfig(ModelLimits):
+    versions: Literal["all", "latest"] | Annotated[list[int], Field(min_length=1)] = "all"
+    labels: dict[str, list[str]] = Field(default_factory=dict)
+    """The names of each output's classes. The file may give a text file's name instead."""
+
+    def wanted(self, files: list[ModelFile]) -> list[ModelFile]:
+        """Those of a model's files, oldest first, that are to be served."""
+        if self.versions == "all":
+            return files
+        if self.versions == "latest":
+            return files[-1:]
+        return [file for file in files if file.version in self.versions]
+
+
+def read_config(file: ModelFile, defaults: ModelLimits) -> ModelConfig:
+    """The server's limits, overridden by the nearest TOML file that is named like the model's."""
+    values = {name: getattr(defaults, name) for name in ModelLimits.model_fields}
+    paths = (folder / f"{file.path.stem}.toml" for folder in file.folders)
+    path = next(filter(Path.is_file, paths), None)
+    if path is None:
+        return ModelConfig.model_construct(**values)
+    try:
+        values |= tomllib.loads(_read_text(path))
+        if isinstance(labels := values.get("labels"), dict):
+            for output, names in labels.items():
+                if isinstance(names, str):
+                    lines = _read_text(path.parent / names).rstrip().split("\n")
+                    labels[output] = [line.strip() for line in lines]
+        return ModelConfig(**values)
+    except ValidationError as error:
+        raise SetupError(f"{path}: {explain(error)}") from None
+    except (ValueError, OSError) as error:
+        raise SetupError(f"{path}: {error}") from None
+
+
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")

@@ -1,0 +1,91 @@
+"""A request, and its place in a queue."""
+
+import asyncio
+import hashlib
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine import Batching, RunResult
+
+_SMALL_BYTES = 256
+
+
+@dataclass(slots=True)
+class Call:
+    """What a caller wants of a model."""
+
+    inputs: dict[str, Any]
+    outputs: tuple[str, ...]
+    priority: int = 5
+    """Lower is sooner."""
+    deadline: float | None = None
+    """On the clock of `time.monotonic`."""
+    inspects: bool = False
+    """It asks for values other than the model's outputs, or for one of the two reports."""
+    profile: bool = False
+    trace_nan: bool = False
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    call: Call
+    future: asyncio.Future[RunResult]
+    arrived: float
+    place: tuple[int, int]
+    """Its priority and its turn: the queue's order."""
+
+    rows: int = 1
+    divisible: bool = False
+    """Whether it may share a run with others, and be spread over several."""
+    form: Hashable = None
+    """Its inputs' types and shapes, less the batch axis. Runs of one form cost about the same."""
+    shared: Hashable = None
+    """The values of its inputs that have no batch axis."""
+    needs_thread: bool = False
+    """It may not be tried on the event loop."""
+
+    rows_taken: int = 0
+    parts: dict[int, RunResult] = field(default_factory=dict)
+    """The results so far, by first row."""
+    rows_done: int = 0
+    output_bytes: int = 0
+    started: float = 0.0
+    computed: float = 0.0
+    """The seconds of the runs that it was in."""
+
+    def classify(self, batching: Batching | None) -> None:
+        """Work out which runs it may share; `batching` is None for a model that never merges."""
+        inputs = self.call.inputs
+        if batching is not None and not self.call.inspects and self._divide(batching):
+            return
+        self.form = tuple([(name, getattr(value, "shape", None)) for name, value in inputs.items()])
+        self.needs_thread = self.call.inspects
+
+    def _divide(self, batching: Batching) -> bool:
+        form, shared, sizes = [], [], set()
+        for name, axis in batching.input_axes.items():
+            value = self.call.inputs.get(name)
+            if not isinstance(value, np.ndarray) or (axis is not None and axis >= value.ndim):
+                return False
+            shape = value.shape
+            if axis is None:
+                shared.append(_identity(value))
+            else:
+                sizes.add(shape[axis])
+                shape = shape[:axis] + shape[axis + 1 :]
+            form.append((value.dtype, shape))
+        if len(sizes) != 1 or 0 in sizes:
+            return False
+        self.rows, self.divisible = sizes.pop(), True
+        self.form, self.shared = tuple(form), tuple(shared)
+        return True
+
+
+def _identity(array: np.ndarray[Any, Any]) -> Hashable:
+    if array.dtype == object:
+        return tuple(array.flat)
+    data = array.tobytes()
+    return data if len(data) <= _SMALL_BYTES else hashlib.sha256(data).digest()

@@ -1,0 +1,81 @@
+"""The bodies of requests and replies. Tensor data stays unparsed until its type is known."""
+
+from typing import Annotated, Any
+
+from msgspec import Meta, Raw, Struct, field
+
+HEADER_LENGTH = "inference-header-content-length"
+
+_Count = Annotated[int, Meta(ge=0)]
+_Dimension = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+
+
+class RequestParameters(Struct, frozen=True):
+    """Keys that are not listed here are ignored."""
+
+    priority: Annotated[_Count, Meta(description="1 is the most urgent; 0 means 5.")] = 0
+    timeout: Annotated[
+        int, Meta(ge=0, le=2**63 - 1, description="Microseconds for the answer; 0 is no limit.")
+    ] = 0
+    binary_data_output: Annotated[bool, Meta(description="Binary outputs, on /infer.")] = False
+    profile: Annotated[bool, Meta(description="Report the time of each node.")] = False
+    trace_nan: Annotated[
+        bool, Meta(description="Report the first node that gives NaN or infinity.")
+    ] = False
+    sequence_id: Annotated[int | str, Meta(description="Refused, unless 0 or empty.")] = 0
+
+
+class TensorParameters(Struct, frozen=True):
+    binary_data_size: Annotated[
+        _Count | None, Meta(description="Its bytes in the binary part of the body.")
+    ] = None
+    binary_data: Annotated[bool | None, Meta(description="Send this output as binary.")] = None
+    classification: Annotated[
+        _Count, Meta(description="Answer with this many of the output's best classes.")
+    ] = 0
+    shared_memory_region: Annotated[str | None, Meta(description="Refused.")] = None
+
+
+class Tensor(Struct):
+    name: str
+    shape: Annotated[tuple[_Dimension, ...], Meta(max_length=32)]
+    datatype: str
+    data: Annotated[Raw, Meta(description="The elements in row-major order, flat or nested.")] = (
+        field(default_factory=Raw)
+    )
+    parameters: TensorParameters | None = None
+
+
+class InferOutput(Struct):
+    name: str
+    parameters: TensorParameters | None = None
+
+
+class InferRequest(Struct):
+    inputs: list[Tensor]
+    outputs: list[InferOutput] | None = None
+    id: str | None = None
+    parameters: RequestParameters | None = None
+
+
+class InferResponse(Struct):
+    model_name: str
+    model_version: str
+    outputs: list[Tensor]
+    id: str | None = None
+    parameters: dict[str, str] | None = None
+
+
+class PredictRequest(Struct, forbid_unknown_fields=True):
+    inputs: Annotated[dict[str, Raw], Meta(description="Each input's value, as nested lists.")]
+    outputs: list[str] | None = None
+    id: str | None = None
+    parameters: RequestParameters | None = None
+
+
+class IndexRequest(Struct):
+    ready: Annotated[bool, Meta(description="List only the models that are ready.")] = False
+
+
+class ControlRequest(Struct):
+    parameters: dict[str, Any] | None = None
