@@ -16,10 +16,14 @@ from tenserve_engine.ops.tensor.precision import in_float, widened
 from tenserve_engine.ops.tensor.rules import UNARY
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
+_WORTH_CLIPPING = 2048
 
 
 @op("Relu", since=6, **UNARY)
 def relu(x: Array, /) -> Array:
+    # Against a scalar, `clip` is vectorised and `maximum` is not, but `maximum` starts sooner.
+    if x.size > _WORTH_CLIPPING and x.dtype.char in "fd":
+        return x.clip(0.0, np.inf)
     return np.asarray(np.maximum(x, x.dtype.type(0)))
 
 
@@ -105,10 +109,9 @@ def prelu(x: Array, slope: Array, /) -> Array:
     if x.dtype != slope.dtype:
         raise mixed_types(x, slope)
     require_broadcast_to(slope, x.shape, "the slope")
-    zero = x.dtype.type(0)
-    result = np.asarray(np.minimum(x, zero))
+    result = np.asarray(np.minimum(x, x.dtype.type(0)))
     result *= slope
-    result += np.maximum(x, zero)
+    result += relu(x)
     return result
 
 
@@ -121,7 +124,7 @@ def thresholded_relu(x: Array, /, *, alpha: float = 1.0) -> Array:
 @op("Elu", since=6, **UNARY)
 @in_float
 def elu(x: Array, /, *, alpha: float = 1.0) -> Array:
-    return np.asarray(np.maximum(x, 0) + alpha * np.expm1(np.minimum(x, 0)))
+    return np.asarray(relu(x) + alpha * np.expm1(np.minimum(x, 0)))
 
 
 @op("Selu", since=6, **UNARY)
@@ -137,13 +140,13 @@ def selu(
 def celu(x: Array, /, *, alpha: float = 1.0) -> Array:
     if alpha == 0:
         raise OperatorError("alpha must not be 0")
-    return np.asarray(np.maximum(x, 0) + np.minimum(alpha * np.expm1(x / alpha), 0))
+    return np.asarray(relu(x) + np.minimum(alpha * np.expm1(x / alpha), 0))
 
 
 @op("Softplus", **UNARY)
 @in_float
 def softplus(x: Array, /) -> Array:
-    return np.asarray(np.maximum(x, 0) + np.log1p(np.exp(-abs(x))))
+    return np.asarray(relu(x) + np.log1p(np.exp(-abs(x))))
 
 
 @op("Softsign", **UNARY)

@@ -17,6 +17,8 @@ from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.rules import UNARY, RulesWithValues
 
+# numpy numbers the types that ml_dtypes adds from here.
+_FIRST_USER_TYPE = 256
 _EXPONENT_ONLY = np.dtype(ml_dtypes.float8_e8m0fnu)
 _UNSIGNED_ZERO = (np.dtype(ml_dtypes.float8_e4m3fnuz), np.dtype(ml_dtypes.float8_e5m2fnuz))
 _SATURATES_AT: dict[DType, float] = {
@@ -52,7 +54,7 @@ def convert(x: Array, dtype: DType, *, saturate: int = 1, round_mode: str = "up"
 
 
 def _is_native(dtype: DType) -> bool:
-    return dtype.type.__module__ == "numpy"
+    return dtype.num < _FIRST_USER_TYPE
 
 
 def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
@@ -99,7 +101,7 @@ def _spelled(x: Array) -> Array:
 
 def _convert_before_24(x: Array, dtype: DType, saturate: int) -> Array:
     """Infinity did not yet saturate in the float8 types that have no negative zero."""
-    if dtype in _UNSIGNED_ZERO and dtypes.is_float(x.dtype):
+    if not _is_native(dtype) and dtype in _UNSIGNED_ZERO and dtypes.is_float(x.dtype):
         x = np.where(np.isinf(x), np.nan, widened(x))
     return convert(x, dtype, saturate=saturate)
 

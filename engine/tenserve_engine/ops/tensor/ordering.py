@@ -12,8 +12,7 @@ from tenserve_engine.ops.tensor.operands import integer
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.rules import dims_or_none, off_axis, replaced
 
-# Shorter axes are sorted whole, which is quicker than selecting first.
-_WORTH_SELECTING = 256
+_POSITION_BITS = 31
 
 
 def _position_shape(site: Site) -> PartialShape:
@@ -48,25 +47,24 @@ def _sort_keys(x: Array, *, largest: bool) -> Array:
     keys = widened(x)
     if keys.dtype.kind == "f":
         # Adding zero turns -0 into 0; flipping a negative float's other bits makes it order right.
-        bits = np.where(np.isnan(keys), np.nan, keys + 0).view(f"i{keys.itemsize}")
-        keys = np.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+        floats = keys + 0
+        floats[np.isnan(floats)] = np.nan
+        keys = floats.view(f"i{floats.itemsize}")
+        keys ^= (keys >> (8 * keys.itemsize - 1)) & np.iinfo(keys.dtype).max
     return ~keys if largest else keys
 
 
 def _first_in_order(keys: Array, k: int) -> Array:
     """Where the k smallest keys of the last axis are, ties going to the earlier."""
     size = keys.shape[-1]
-    if size < max(_WORTH_SELECTING, 2 * k) or not k or not keys.size:
+    if keys.itemsize > 4 or size > 2**_POSITION_BITS or not k:
         return keys.argsort(kind="stable")[..., :k]
-    threshold = np.partition(keys, k - 1)[..., k - 1 : k]
-    chosen = keys <= threshold
-    surplus = chosen.sum(-1, keepdims=True) - k
-    if surplus.any():
-        tied = keys == threshold
-        chosen &= ~tied | (tied[..., ::-1].cumsum(-1)[..., ::-1] > surplus)
-    candidates = (np.flatnonzero(chosen) % size).reshape(*keys.shape[:-1], k)
-    order = np.take_along_axis(keys, candidates, -1).argsort(kind="stable")
-    return np.take_along_axis(candidates, order, -1)
+    # With its position in its low bits every key is distinct, so unstable selection will do.
+    tagged = keys.astype(np.int64, order="C")
+    tagged <<= _POSITION_BITS
+    tagged |= np.arange(size)
+    tagged.partition(k - 1)
+    return np.sort(tagged[..., :k]) & (2**_POSITION_BITS - 1)
 
 
 def _top_k_shape(site: Site) -> PartialShape:

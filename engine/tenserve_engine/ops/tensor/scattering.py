@@ -1,5 +1,6 @@
 """Writing elements by index, into a copy."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -39,7 +40,12 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
     if reduction == "mean":
         return _scattered_mean(data, index, updates)
     result = widened(data).copy()
-    _REDUCTIONS[reduction].at(result, index, widened(updates))
+    if updates.size:
+        # `at` is many times faster on vectors than on anything else.
+        width = math.prod(data.shape[len(index) :])
+        starts = np.ravel_multi_index(index, data.shape[: len(index)], mode="wrap") * width
+        offsets = np.add.outer(starts, np.arange(width))
+        _REDUCTIONS[reduction].at(result.ravel(), offsets.ravel(), widened(updates).ravel())
     return result.astype(data.dtype, copy=False)
 
 

@@ -66,6 +66,7 @@ CASES |= {
     "IsInf-positive": Case("IsInf", [EDGES], {"detect_negative": 0}),
     "IsInf-neither": Case("IsInf", [EDGES], {"detect_negative": 0, "detect_positive": 0}),
     "BitShift": Case("BitShift", [ints(255, 1, dtype=np.uint8)] * 2, {"direction": "RIGHT"}),
+    "Relu-large": Case("Relu", [np.tile(EDGES, 200)]),
     "Relu-int8": Case("Relu", [ints(-3, 4, dtype=np.int8)]),
     "Clip-attributes": Case("Clip", [EDGES], {"min": -1.0, "max": 2.0}, opset=10),
     "Clip-attribute-defaults": Case("Clip", [EDGES], opset=10),

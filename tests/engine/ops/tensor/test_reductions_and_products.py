@@ -27,6 +27,7 @@ CASES = {
         ("input", [X, ints(1)], {}, first),
         ("no-axes", [X, ints()], {"keepdims": 0}, first),
         ("noop", [X, ints()], {"noop_with_empty_axes": 1}, first),
+        ("short-rows", [abs(normal(2000, 3)), ints(1)], {"keepdims": 0}, first),
         ("scalar", [scalar(2.0)], {}, first),
         ("empty-batch", [X[:0], ints(1)], {}, first),
         ("int32", [counting(2, 3, dtype=np.int32) + 1, ints(1)], {}, first),
