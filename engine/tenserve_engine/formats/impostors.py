@@ -29,9 +29,9 @@ _SIGNATURES = (
     (rb'.{4}\x00{4}\{\s*["}]', f"this is a safetensors file, with weights but no graph{_EXPORT}"),
     (rb"GGUF", f"this is a GGUF file{_EXPORT}"),
     (rb"\x89HDF", f"this is an HDF5 file, as Keras saves them{_EXPORT}"),
-    (rb".{4}TFL3", f"this is a TensorFlow Lite model{_EXPORT}"),
+    (rb"..\x00\x00TFL3", f"this is a TensorFlow Lite model{_EXPORT}"),
     (
-        rb".{4}ORTM",
+        rb"..\x00\x00ORTM",
         "this is in ONNX Runtime's own .ort format; use the .onnx file it was made from",
     ),
     (rb"\x80[\x02-\x05]", f"this is a Python pickle{_EXPORT}"),

@@ -7,8 +7,9 @@ import pytest
 from onnx import AttributeProto, helper
 
 from tenserve_engine import load
-from tenserve_engine.formats import read_model
+from tenserve_engine.formats import assembly, read_model
 from tenserve_engine.formats.assembly import MAX_DEPTH
+from tenserve_engine.formats.onnx import wire
 from tests.support.oracle import assert_agrees_with_onnxruntime, parse
 from tests.support.protos import proto, refusal
 
@@ -49,11 +50,11 @@ def nested_ifs(depth):
 def test_metadata_and_declarations_are_kept():
     model = proto("g (float[n,-1,?,3] x) => (float[n] y) <int64[n] t> { t = F(x) y = F(t) }")
     model.opset_import[0].domain = model.graph.node[0].domain = "ai.onnx"
-    model.producer_name, model.producer_version, model.doc_string = "tool", "1.2", "About."
+    model.producer_name, model.producer_version, model.doc_string = "ORTModule", "1.2", "About."
     helper.set_model_props(model, {"licence": "MIT"})
     data = model.SerializeToString()
     source = read_model(data)
-    assert (source.producer, source.description) == ("tool 1.2", "About.")
+    assert (source.producer, source.description) == ("ORTModule 1.2", "About.")
     assert (source.opsets, source.properties) == ({"": 17}, {"licence": "MIT"})
     assert source.sha256() == hashlib.sha256(data).hexdigest()
     x, t, y = source.graph.values()
@@ -96,6 +97,14 @@ def test_deeper_nesting_is_refused(depth):
     assert f"nested more than {MAX_DEPTH} deep" in refusal(data)
 
 
+@pytest.mark.parametrize("counter", [wire, assembly], ids=["in-the-file", "once-assembled"])
+def test_too_many_nodes_are_refused(monkeypatch, counter):
+    monkeypatch.setattr(counter, "MAX_NODES", 2)
+    assert "more than 1,000,000 nodes" in refusal(
+        model_of("a = Neg(x) b = Neg(a) y = Neg(b)", w=np.ones(999))
+    )
+
+
 def test_a_long_chain_in_reverse_order_is_sorted():
     steps = " ".join(f"v{i + 1} = Neg(v{i})" for i in reversed(range(5000)))
     nodes = read_model(parse(f"g (float v0) => (v5000) {{ {steps} }}")).graph.nodes
@@ -106,6 +115,14 @@ def test_a_nameless_last_output_still_counts():
     model = edited(lambda m: m.graph.node[0].output.append(""), "y = Split(x)")
     model.graph.output[0].ClearField("type")
     assert load(model.SerializeToString()).run({"x": X})["y"].tolist() == [-1]
+
+
+def test_a_weight_may_be_repeated_but_not_contradicted():
+    model = model_of("y = Add(x, w)", w=X)
+    model.graph.initializer.append(model.graph.initializer[0])
+    assert load(model.SerializeToString()).run({"x": X})["y"].tolist() == [-2, 4]
+    model.graph.initializer[1].raw_data = bytes(8)
+    assert "two different weights are named 'w'" in refusal(model)
 
 
 def test_names_need_not_be_utf8():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, ValueInfoProto, defs
 
 from tenserve_engine.errors import LoadError
-from tenserve_engine.formats.assembly import MAX_NODES, TOO_LARGE, GraphDraft, Key, NodeDraft
+from tenserve_engine.formats.assembly import GraphDraft, Key, NodeDraft
 from tenserve_engine.formats.onnx.tensors import TensorDecoder
 from tenserve_engine.formats.onnx.text import text
 from tenserve_engine.formats.onnx.types import TypeDecoder
@@ -69,18 +69,20 @@ class GraphDecoder:
     opsets: Mapping[str, int]
 
     def graph(self, graph: GraphProto) -> GraphDraft:
-        if len(graph.node) > MAX_NODES:
-            raise LoadError(TOO_LARGE)
-        constants = [
+        weights: dict[Key, Array] = {}
+        for name, array in (
             *(_weight(t.name, self.tensors.dense, t) for t in graph.initializer),
             *(_weight(t.values.name, self.tensors.sparse, t) for t in graph.sparse_initializer),
-        ]
-        weights = {name for name, _ in constants}
+        ):
+            # Quantizers and graph editors sometimes write one weight twice.
+            if name in weights and _contents(weights[name]) != _contents(array):
+                raise LoadError(f"two different weights are named {name!r}")
+            weights[name] = array
         return GraphDraft(
             [name for name in _names(graph.input, "input") if name not in weights],
             _names(graph.output, "output"),
             [self.node(node) for node in graph.node],
-            constants,
+            list(weights.items()),
             self.declared_types([*graph.value_info, *graph.output, *graph.input]),
             text(graph.name),
         )
@@ -190,6 +192,10 @@ def _weight(name: str, decode: Callable[[_Message], Array], tensor: _Message) ->
     if not name:
         raise LoadError("a weight has no name")
     return text(name), _within(f"weight {text(name)!r}", decode, tensor)
+
+
+def _contents(array: Array) -> tuple[object, ...]:
+    return array.dtype, array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _names(values: Iterable[ValueInfoProto], role: str) -> list[Key]:

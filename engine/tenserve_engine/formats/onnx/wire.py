@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError
 from onnx import ModelProto
 
 from tenserve_engine.errors import LoadError
-from tenserve_engine.formats.assembly import MAX_DEPTH, MAX_NODES, TOO_DEEP
+from tenserve_engine.formats.assembly import MAX_DEPTH, MAX_NODES, TOO_DEEP, TOO_LARGE
 
 _LARGE = 4096
 _MAX_REMAINDER = 2**31 - 1
@@ -35,7 +35,7 @@ _CHILDREN = {
     "tensor": {},
 }
 # A message with more fields than this is a list of numbers or strings, which protobuf reads faster.
-_FIELDS_WALKED = {"graph": 3 * MAX_NODES, "function": MAX_NODES, "model": 10_000}
+_FIELDS_WALKED = {"graph": 3 * MAX_NODES, "function": 3 * MAX_NODES, "model": 10_000}
 _FEW_FIELDS = 128
 
 
@@ -87,6 +87,7 @@ class _Walker:
     def __init__(self, buffer: memoryview) -> None:
         self.payloads: dict[bytes, Payload] = {}
         self._buffer = buffer
+        self._nodes = 0
 
     def slim(self, message: str, start: int, end: int, depth: int) -> list[memoryview | bytes]:
         """The message between these offsets, in pieces, without its large tensor data."""
@@ -99,6 +100,9 @@ class _Walker:
         pieces: list[memoryview | bytes] = []
         for field in fields:
             child = _CHILDREN[message].get(field.number)
+            self._nodes += child == "node"
+            if self._nodes > MAX_NODES:  # Now, before protobuf spends memory on them.
+                raise LoadError(TOO_LARGE)
             if child and field.end - field.content >= _LARGE:
                 inner = self.slim(child, field.content, field.end, depth + (child == "graph"))
                 header = _block_header(field.number, sum(map(len, inner)))
