@@ -37,6 +37,8 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
         slices: Any = (*index, ...)
         result[slices] = updates
         return result
+    if data.dtype == dtypes.STRING:
+        raise OperatorError(f"reduction {reduction!r} needs numbers, not text")
     if reduction == "mean":
         return _scattered_mean(data, index, updates)
     result = widened(data).copy()

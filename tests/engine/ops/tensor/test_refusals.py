@@ -61,6 +61,7 @@ REFUSALS = [
     (Case("GatherND", [X, ints([0])], {"batch_dims": 1}), "do not fit data of shape [2, 3]"),
     (Case("ScatterND", [X, ints([0]), floats([1])]), "shape [1, 1], but need [1, 3]"),
     (Case("ScatterElements", [X, ints([5]), floats([1])]), "index 5 is outside axis 0"),
+    (Case("ScatterND", [text("a"), ints([0]), text("b")], {"reduction": "mul"}), "not text"),
     (Case("TensorScatter", [IMAGE, IMAGE, ints(1)], opset=24), "do not fit a cache of 3"),
     (Case("Compress", [X, np.ones(3, bool)], {"axis": 0}), "past the last of 2 slices"),
     (Case("OneHot", [ints(0), scalar(0), floats(0, 1)]), "depth must be positive"),
