@@ -14,6 +14,8 @@ ML = "ai.onnx.ml"
 MICROSOFT = "com.microsoft"
 FUSED = "tenserve"
 """The domain of operators that only fusion creates."""
+NEWEST = 29
+"""The newest opset of the default domain that has been reviewed."""
 
 PartialShape: TypeAlias = tuple[Dim | None, ...]
 ShapeRule: TypeAlias = Callable[[Site], PartialShape | list[PartialShape | None]]
@@ -28,6 +30,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 class Body(Protocol):
     """What an operator receives for a subgraph attribute, with outer values already bound."""
 
+    input_types: Sequence[ValueType | None]
     output_types: Sequence[ValueType | None]
 
     def __call__(self, *inputs: Any) -> list[Any]: ...
@@ -101,6 +104,7 @@ class Registry:
 
     def __init__(self) -> None:
         self._operators: defaultdict[tuple[str, str], list[Operator]] = defaultdict(list)
+        self.replaces_built_ins = False
 
     def __iter__(self) -> Iterator[Operator]:
         return (operator for versions in self._operators.values() for operator in versions)
@@ -128,6 +132,7 @@ class Registry:
     def overridden_by(self, operators: Sequence[Operator]) -> "Registry":
         """A new registry in which these operators replace every one of the same name."""
         registry = Registry()
+        registry.replaces_built_ins = any((o.domain, o.name) in self._operators for o in operators)
         registry._operators.update(self._operators)
         registry._operators.update({(o.domain, o.name): [o] for o in operators})
         return registry

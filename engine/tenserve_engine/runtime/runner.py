@@ -1,16 +1,37 @@
 """Runs one model's graph, or any part of it."""
 
+import contextvars
+import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from tenserve_engine import passes
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
-from tenserve_engine.runtime.executor import execute
+from tenserve_engine.ops.budget import memory_limit
+from tenserve_engine.runtime import blas
+from tenserve_engine.runtime.cpus import available_threads
+from tenserve_engine.runtime.executor import Observer, Run, current_run
+from tenserve_engine.runtime.memory import Footprint
 from tenserve_engine.runtime.options import RunOptions, RunResult
+from tenserve_engine.runtime.planner import Planner
+from tenserve_engine.runtime.plans import Plans
+from tenserve_engine.runtime.reports import NanTracer, Profiler
 from tenserve_engine.storage.cache import Cache
+
+_DEFAULT_OPTIONS = RunOptions()
+_MOST_PARTS = 8
+_WORTH_COMPILING = 2**18
+# A convolution uses each weight once for every pixel.
+_CONVOLUTION_REUSE = 32
+
+_Part = tuple[tuple[Value, ...], tuple[Value, ...], bool]
+"""Inputs, outputs, and whether the file's own nodes must run as they are."""
 
 
 class Runner:
@@ -25,23 +46,113 @@ class Runner:
         cache: Cache,
         node_id: Callable[[Node], int],
     ) -> None:
-        self._graph, self._operators = graph, operators
+        self._graph, self._operators, self._cache, self._node_id = graph, operators, cache, node_id
+        self._threads = threads or available_threads()
+        self._optimize = optimize
+        self._compiled = _gains_from_kernels(graph) if kernels is None else kernels
+        self._lend: Callable[[int], AbstractContextManager[None]] = nullcontext  # type: ignore[assignment]
+        self._whole: _Part = tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), False
+        self._parts: dict[_Part, Plans] = {}
+        self._lock = threading.Lock()
 
     def prepare(self) -> None:
         """Optimize, compile and pack for an ordinary run."""
+        self._plans(self._whole)
 
     def planned_nodes(self) -> Iterable[Node]:
         """The nodes of an ordinary run, subgraphs included; `origins` leads back to the file."""
-        return self._graph.extract(self._graph.inputs, self._graph.outputs).all_nodes()
+        return self._plans(self._whole).program.nodes
 
     def run(
         self, given: Mapping[Value, Any], wanted: Mapping[str, Value], options: RunOptions | None
     ) -> RunResult:
         """Compute `wanted` from admitted values, which must be enough for it."""
-        inputs: Sequence[Value] = list(given)
-        graph = self._graph.extract(inputs, list(wanted.values()))
+        options = options or _DEFAULT_OPTIONS
+        plans = self._plans((tuple(given), tuple(wanted.values()), options.trace_nan))
+        threads = min(options.threads or self._threads, self._threads)
+        blas.enter(threads)
+        try:
+            with self._lend(threads):
+                inputs = list(given.values())
+                return contextvars.copy_context().run(self._run, plans, inputs, wanted, options)
+        finally:
+            blas.leave()
+
+    @np.errstate(all="ignore")
+    def _run(
+        self, plans: Plans, inputs: list[Any], names: Iterable[str], options: RunOptions
+    ) -> RunResult:
+        profiler = Profiler(self._node_id) if options.profile else None
+        tracer = NanTracer(self._node_id) if options.trace_nan else None
+        observers: list[Observer] = [observer for observer in (tracer, profiler) if observer]
+        run = Run(options, observers)
+        current_run.set(run)
+        memory_limit.set(options.memory_limit)
+        frame = plans.frame_for(inputs, run, options.memory_limit)
+        run.execute(plans.program.steps, frame)
+        owners: set[int] = set()
+        outputs = [_callers_own(frame[slot], owners) for slot in plans.program.outputs]
+        result = RunResult(zip(names, outputs, strict=True))
+        if profiler:
+            result.profile = profiler.report()
+        if tracer:
+            result.first_nan = tracer.origin
+        return result
+
+    def _plans(self, part: _Part) -> Plans:
+        if plans := self._parts.get(part):
+            return plans
+        with self._lock:
+            if part not in self._parts:
+                others = [other for other in self._parts if other != self._whole]
+                if len(others) >= _MOST_PARTS:
+                    del self._parts[others[0]]
+                self._parts[part] = self._build(*part)
+            return self._parts[part]
+
+    def _build(self, inputs: Sequence[Value], outputs: Sequence[Value], as_is: bool) -> Plans:
+        graph, operators = self._graph.extract(inputs, outputs), self._operators
         free_input_dimensions(graph)
-        infer_shapes(graph, self._operators)
-        with np.errstate(all="ignore"):
-            results = execute(graph, self._operators, list(given.values()))
-        return RunResult(zip(wanted, results, strict=True))
+        select_kernel = None
+        if self._optimize and not as_is:
+            passes.optimize(graph, operators)
+        else:
+            infer_shapes(graph, operators)
+        if self._compiled and not as_is:
+            from tenserve_engine.kernels import selection, workspace
+
+            passes.lower(graph, operators)
+            select_kernel = partial(selection.select_kernel, operators=operators, cache=self._cache)
+            self._lend = workspace.Workspaces(self._cache).lend
+        footprint = Footprint(graph.inputs)
+        return Plans(
+            Planner(operators, self._cache, select_kernel).plan(graph, footprint), footprint
+        )
+
+
+def _gains_from_kernels(graph: Graph) -> bool:
+    """Whether there is arithmetic enough to repay compiling, judged by the size of the weights."""
+    work = 0
+    for node in graph.all_nodes():
+        weights = (value.constant for value in node.operands if value.constant is not None)
+        if not node.op_type.startswith("Gather") and node.domain != "ai.onnx.ml":
+            reuse = _CONVOLUTION_REUSE if "Conv" in node.op_type else 1
+            work += reuse * sum(weight.size for weight in weights if weight.ndim > 1)
+    return work >= _WORTH_COMPILING
+
+
+def _callers_own(value: Any, owners: set[int]) -> Any:
+    """An output in C order that shares memory with no weight, input or other output."""
+    if isinstance(value, np.ndarray):
+        owner = value if value.base is None else value.base
+        flags = value.flags
+        if not flags.writeable or not flags.c_contiguous or id(owner) in owners:
+            return value.copy()
+        # A small view would take a whole buffer out of use.
+        if owner is not value and getattr(owner, "nbytes", 0) > 2 * value.nbytes:
+            return value.copy()
+        owners.add(id(owner))
+        return value
+    if isinstance(value, list):
+        return [_callers_own(item, owners) for item in value]
+    return value

@@ -1,0 +1,1 @@
+"""Compiled alternatives to the operators that take the time. Start at `selection`."""

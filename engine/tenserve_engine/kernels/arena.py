@@ -1,0 +1,67 @@
+"""Memory for kernels' outputs, reused within a run and between runs."""
+
+import math
+import sys
+from bisect import bisect_left
+
+import numpy as np
+
+from tenserve_engine.ir import Array, DType
+from tenserve_engine.ops.budget import reserve
+
+_ALIGNMENT = 64
+_SLACK = 64
+"""Kernels may read this far past the end of an array from the arena."""
+_KEPT_BYTES = 256 * 2**20
+
+
+def _references(blocks: list[Array], index: int) -> int:
+    return sys.getrefcount(blocks[index])
+
+
+_UNSHARED = _references([np.empty(0)], 0)
+
+
+class Arena:
+    """A block is free when no array views it, so no alias can ever be overwritten."""
+
+    def __init__(self) -> None:
+        self._blocks: list[Array] = []
+        self._sizes: list[int] = []
+        self._offsets: list[int] = []
+
+    def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
+        size = math.prod(shape) * dtype.itemsize
+        blocks = self._blocks
+        for index in range(bisect_left(self._sizes, size), len(blocks)):
+            if _references(blocks, index) == _UNSHARED:
+                break
+        else:
+            index = self._grow(size)
+        return np.ndarray(shape, dtype, blocks[index], self._offsets[index])
+
+    def release(self) -> None:
+        """End a run: give up the blocks that its caller still views, and any excess."""
+        for index in reversed(range(len(self._blocks))):
+            if _references(self._blocks, index) != _UNSHARED:
+                self._remove(index)
+        while sum(self._sizes) > _KEPT_BYTES:
+            self._remove(-1)
+
+    def _grow(self, size: int) -> int:
+        """Trade the largest free block, which is too small, for one with room to grow."""
+        reserve(size)
+        for index in reversed(range(len(self._blocks))):
+            if _references(self._blocks, index) == _UNSHARED:
+                self._remove(index)
+                break
+        size += size // 8
+        block = np.empty(size + _ALIGNMENT + _SLACK, np.uint8)
+        index = bisect_left(self._sizes, size)
+        self._blocks.insert(index, block)
+        self._sizes.insert(index, size)
+        self._offsets.insert(index, -block.ctypes.data % _ALIGNMENT)
+        return index
+
+    def _remove(self, index: int) -> None:
+        del self._blocks[index], self._sizes[index], self._offsets[index]

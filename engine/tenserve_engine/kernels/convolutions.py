@@ -1,0 +1,295 @@
+"""Kernels for convolutions over one or two spatial axes."""
+
+from collections.abc import Callable
+from functools import lru_cache, partial
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, Shape, dims
+from tenserve_engine.kernels.jobs import WindowJob
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout
+from tenserve_engine.kernels.packing import (
+    NO_ACTIVATION,
+    Activation,
+    packed,
+    per_column,
+)
+from tenserve_engine.kernels.programs import program_of
+from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.target import LANES
+from tenserve_engine.kernels.transforms import transforms
+from tenserve_engine.kernels.windows import (
+    Sweep,
+    channelwise_job,
+    dense_job,
+    product_job,
+    winograd_job,
+)
+from tenserve_engine.kernels.workspace import Workspace, current
+from tenserve_engine.ops.fused.products import finish
+from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
+from tenserve_engine.ops.registry import FUSED
+
+# With fewer channels, a whole line of the window is read as one run.
+_FEW_CHANNELS = 16
+_WINOGRAD_CHANNELS = 24
+
+
+def channels_last(x: Array) -> Array:
+    """A view of [N, C, H, W] or [N, C, W] as [N, H, W, C]."""
+    return x.transpose(0, 2, 3, 1) if x.ndim == 4 else x.transpose(0, 2, 1)[:, None]
+
+
+def channels_first(out: Array, rank: int) -> Array:
+    return out.transpose(0, 3, 1, 2) if rank == 4 else out[:, 0].transpose(0, 2, 1)
+
+
+class _Convolution:
+    """What all methods share: checks, layout, and a residual that turns out to broadcast."""
+
+    window_type = Window
+
+    def __init__(self, request: Request, weight: Array, channels: int, out_channels: int) -> None:
+        self._window = self.window_type.of(request.attributes)
+        self._kernel, self._channels, self._out_channels = weight.shape[2:], channels, out_channels
+        self._bias = per_column(request.constant(2), out_channels)
+        self._zeros = np.zeros(max(channels * weight.shape[-1], out_channels), np.float32)
+        self._copier = Copier(request)
+        self._formula = request["activation"]
+        self._activation = Activation.of(self._formula)
+
+    def __call__(self, x: Array, residual: Array | None) -> Array:
+        rank = x.ndim
+        if rank != len(self._kernel) + 2 or x.shape[1] != self._channels:
+            raise OperatorError(
+                f"the input must have rank {len(self._kernel) + 2} and {self._channels} "
+                f"channels on axis 1, but its shape is {list(x.shape)}"
+            )
+        geometry = self._window.over(x.shape[2:], self._kernel)
+        sizes = geometry.windows if self.window_type is Window else geometry.image
+        workspace = current.get()
+        out = workspace.empty((len(x), *(1, *sizes)[-2:], self._out_channels))
+        result = channels_first(out, rank)
+        fits = residual is None or residual.shape == result.shape
+        if not x.size:
+            out[...], fits = self._bias, False
+        elif fits:
+            if residual is not None:
+                residual = self._copier.dense(workspace, channels_last(residual))
+            self._run(workspace, channels_last(x), geometry, residual, self._activation, out)
+        else:
+            self._run(workspace, channels_last(x), geometry, None, NO_ACTIVATION, out)
+        return result if fits else finish(result, residual, self._formula)
+
+    def _run(
+        self,
+        workspace: Workspace,
+        x: Array,
+        geometry: Geometry,
+        residual: Array | None,
+        activation: Activation,
+        out: Array,
+    ) -> None:
+        raise NotImplementedError
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def _job(
+    make: Callable[..., WindowJob],
+    threads: int,
+    source: Layout,
+    geometry: Geometry,
+    out_channels: int,
+    bounds: tuple[float, float],
+    *details: int,
+) -> WindowJob:
+    return make(threads, Sweep.of(source, geometry, out_channels, bounds), *details)
+
+
+def _line_job(threads: int, sweep: Sweep, depth: int) -> WindowJob:
+    """Each line of the window is one tap, in an input that already has its left and right pads."""
+    joined = sweep._replace(kernel=(sweep.kernel[0], 1), before=(sweep.before[0], 0))
+    return product_job(threads, joined, depth)
+
+
+class _Direct(_Convolution):
+    def __init__(self, request: Request, weight: Array) -> None:
+        self._groups = groups = request["group"]
+        super().__init__(request, weight, weight.shape[1] * groups, len(weight))
+        self._code = request.code("product.floats")
+        undilated = self._window.dilations[-1:] in ((), (1,))
+        few = groups == 1 and self._channels < _FEW_CHANNELS
+        self._reads_lines = few and undilated and self._kernel[-1] > 1
+
+        def matrix() -> Array:
+            grouped = np.moveaxis(weight, 1, -1).reshape(groups, len(weight) // groups, -1)
+            return grouped.swapaxes(1, 2)
+
+        self._panels = packed(request, f"convolution in {groups} groups", [weight], matrix)
+
+    def _run(
+        self,
+        workspace: Workspace,
+        x: Array,
+        geometry: Geometry,
+        residual: Array | None,
+        activation: Activation,
+        out: Array,
+    ) -> None:
+        make: Callable[..., WindowJob]
+        details: Ints
+        if self._reads_lines:
+            x = self._padded(workspace, x, geometry)
+            make, details = _line_job, (self._channels * self._kernel[-1],)
+        else:
+            x = self._copier.with_adjacent_columns(workspace, x)
+            make, details = product_job, (self._channels // self._groups, self._groups)
+        source, (bounds, program) = (x.shape, x.strides), activation
+        job = _job(make, workspace.threads, source, geometry, self._out_channels, bounds, *details)
+        operands = x, self._panels, self._zeros, None, self._bias, residual, program, out
+        workspace.launch(self._code, job, *operands)
+
+    def _padded(self, workspace: Workspace, x: Array, geometry: Geometry) -> Array:
+        images, height, width, channels = x.shape
+        left, right = geometry.before[-1], geometry.after[-1]
+        if not left and not right:
+            return self._copier.dense(workspace, x)
+        padded = workspace.empty((images, height, left + width + right, channels))
+        padded[:, :, :left] = padded[:, :, left + width :] = 0
+        self._copier.copy(workspace, x, padded[:, :, left : left + width])
+        return padded
+
+
+class _Winograd(_Convolution):
+    def __init__(self, request: Request, weight: Array) -> None:
+        super().__init__(request, weight, weight.shape[1], len(weight))
+        self._side = side = _winograd_side(weight, request.node.outputs[0].shape)
+        self._code = request.code(f"winograd.convolve_{side}")
+
+        def matrix() -> Array:
+            both_axes = np.kron(transforms(side).weights, transforms(side).weights)
+            points = both_axes @ weight.transpose(2, 3, 1, 0).reshape(9, -1)
+            return points.astype(np.float32).reshape(-1, len(weight))
+
+        self._panels = packed(request, f"Winograd tiles of {side}", [weight], matrix)
+
+    def _run(
+        self,
+        workspace: Workspace,
+        x: Array,
+        geometry: Geometry,
+        residual: Array | None,
+        activation: Activation,
+        out: Array,
+    ) -> None:
+        x = self._copier.with_adjacent_columns(workspace, x)
+        source, (bounds, program), threads = (x.shape, x.strides), activation, workspace.threads
+        job = _job(winograd_job, threads, source, geometry, self._out_channels, bounds, self._side)
+        operands = x, self._panels, self._zeros, self._bias, residual, program, out
+        workspace.launch(self._code, job, *operands)
+
+
+def _winograd_side(weight: Array, out: Shape | None) -> int:
+    """Large tiles have four times the weights, which only a large image repays."""
+    pixels = None if out is None else dims.product(out[2:])
+    if isinstance(pixels, int):
+        return 4 if pixels > 64 else 2
+    return 4 if weight.shape[0] * weight.shape[1] <= 256 * 256 else 2
+
+
+class _Depthwise(_Convolution):
+    def __init__(self, request: Request, weight: Array) -> None:
+        super().__init__(request, weight, len(weight), len(weight))
+        self._code = request.code("channelwise.convolve")
+        self._weights = request.cache.array(
+            "depthwise", [weight], partial(np.moveaxis, weight, 0, -1)
+        )
+
+    def _run(
+        self,
+        workspace: Workspace,
+        x: Array,
+        geometry: Geometry,
+        residual: Array | None,
+        activation: Activation,
+        out: Array,
+    ) -> None:
+        x = self._copier.with_adjacent_columns(workspace, x)
+        source, (bounds, program) = (x.shape, x.strides), activation
+        job = _job(channelwise_job, workspace.threads, source, geometry, self._channels, bounds)
+        workspace.launch(self._code, job, x, self._weights, self._bias, residual, program, out)
+
+
+def _overlap_job(threads: int, sweep: Sweep, *image: int) -> WindowJob:
+    return channelwise_job(threads, sweep._replace(out=image))
+
+
+class _Transposed(_Convolution):
+    """A product gives each input pixel its patch of the output, and overlaps are then summed."""
+
+    window_type = TransposedWindow
+
+    def __init__(self, request: Request, weight: Array) -> None:
+        super().__init__(request, weight, len(weight), weight.shape[1])
+        self._multiply, self._overlap = map(request.code, ["product.floats", "channelwise.overlap"])
+        self._patch_size = weight[0].size
+        self._panels = packed(
+            request,
+            "patches",
+            [weight],
+            lambda: np.moveaxis(weight, 1, -1).reshape(len(weight), -1),
+        )
+        self._activation = Activation(program=self._formula and program_of(self._formula))
+
+    def _run(
+        self,
+        workspace: Workspace,
+        x: Array,
+        geometry: Geometry,
+        residual: Array | None,
+        activation: Activation,
+        out: Array,
+    ) -> None:
+        threads, (bounds, program) = workspace.threads, activation
+        rows, stride = self._copier.rows(workspace, x)
+        patches = workspace.empty((*x.shape[:3], self._patch_size))
+        count = x.size // self._channels
+        job: WindowJob = dense_job(threads, count, stride, self._channels, self._patch_size, bounds)
+        workspace.launch(self._multiply, job, rows, self._panels, *[None] * 5, patches)
+        source, channels = (patches.shape, patches.strides), self._out_channels
+        job = _job(_overlap_job, threads, source, geometry, channels, bounds, *out.shape[1:3])
+        workspace.launch(self._overlap, job, patches, self._bias, self._zeros, program, out)
+
+
+def _weight_of(request: Request) -> Array | None:
+    weight = request.constant(1)
+    if weight is None or weight.ndim not in (3, 4) or not weight.size or not request.is_fixed(2):
+        return None
+    return weight
+
+
+@kernel("Conv", domain=FUSED)
+def convolution(request: Request) -> Kernel | None:
+    weight, groups = _weight_of(request), request["group"]
+    if weight is None or groups < 1 or len(weight) % groups:
+        return None
+    method: Callable[[Request, Array], _Convolution] = _Direct
+    if weight.shape[:2] == (groups, 1) and groups > 1:
+        method = _Depthwise
+    elif (
+        groups == 1
+        and weight.shape[2:] == (3, 3)
+        and {*request["strides"], *request["dilations"]} <= {1}
+        and all(size >= _WINOGRAD_CHANNELS and size % LANES == 0 for size in weight.shape[:2])
+    ):
+        method = _Winograd
+    return Kernel(method(request, weight), [request.input(0), request.input(3)])
+
+
+@kernel("ConvTranspose", domain=FUSED)
+def transposed_convolution(request: Request) -> Kernel | None:
+    weight = _weight_of(request)
+    if weight is None or request["group"] != 1 or request.input(3):
+        return None
+    return Kernel(_Transposed(request, weight), [request.input(0), None])

@@ -1,0 +1,133 @@
+"""Shares a kernel's tasks between the calling thread and whichever workers turn up.
+
+There is no barrier: the caller starts at once and withdraws the offer from any worker that has
+not taken it by the end, so a sleeping or descheduled worker costs nothing.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from tenserve_engine.kernels.jobs import MAX_OPERANDS, Crew, Mailbox
+from tenserve_engine.kernels.native.compiler import inlined, routine
+from tenserve_engine.kernels.native.pointers import NUMBA_TYPES, Ints, address_of, as_ints
+
+IDLE, OFFERED, BUSY, ASLEEP = range(4)
+# Long enough to bridge the Python between two kernels; each try also offers the core to others.
+_TRIES_BEFORE_SLEEP = 1500
+
+# A launch: the counter of tasks has a cache line to itself.
+_NEXT_TASK, _CODE, _JOB, _CREW, _OPERANDS = 0, 16, 17, 18, 19
+
+# Where CPython and numpy keep these is part of their ABIs, in 8-byte words.
+_OBJECT_HEADER = object.__basicsize__ // 8
+_TUPLE_LENGTH, _TUPLE_ITEMS = _OBJECT_HEADER, tuple.__basicsize__ // 8
+_ARRAY_DATA = _OBJECT_HEADER
+
+_WORD = ir.IntType(64)
+_yield_core = types.ExternalFunction("sched_yield", types.int32())
+_read = types.ExternalFunction("read", types.int64(types.int64, types.int64, types.int64))
+_write = types.ExternalFunction("write", types.int64(types.int64, types.int64, types.int64))
+
+
+@routine
+def launch(code: int, job: Ints, operands: Ints, crew: Ints, none: int) -> None:
+    """Run every task of `job`. `operands` is a Python tuple of arrays and of `none`."""
+    shared = _new_launch()
+    shared[_NEXT_TASK] = 0
+    shared[_CODE], shared[_JOB], shared[_CREW] = code, address_of(job), address_of(crew)
+    for index in range(operands[_TUPLE_LENGTH]):
+        array = operands[_TUPLE_ITEMS + index]
+        shared[_OPERANDS + index] = 0 if array == none else as_ints(array)[_ARRAY_DATA]
+    invited = min(crew[Crew.WORKERS.value], job[0] - 1)
+    for worker in range(invited):
+        mailbox = as_ints(crew[Crew.MAILBOXES.value + worker])
+        mailbox[Mailbox.LAUNCH.value] = address_of(shared)
+        mailbox[Mailbox.SEAT.value] = worker + 1
+        if _exchange(mailbox, OFFERED) == ASLEEP:
+            _write(mailbox[Mailbox.WRITE_END.value], address_of(mailbox), 1)
+    _take_tasks(shared, 0)
+    for worker in range(invited):
+        mailbox = as_ints(crew[Crew.MAILBOXES.value + worker])
+        while _replace(mailbox, OFFERED, IDLE) == BUSY:
+            _yield_core()
+
+
+@routine
+def serve(mailbox: Ints) -> None:
+    """A worker thread's whole life."""
+    byte = _new_launch()
+    tries = 0
+    while tries >= 0:
+        if _replace(mailbox, OFFERED, BUSY) == OFFERED:
+            _take_tasks(as_ints(mailbox[Mailbox.LAUNCH.value]), mailbox[Mailbox.SEAT.value])
+            _exchange(mailbox, IDLE)
+            tries = 0
+        elif tries < _TRIES_BEFORE_SLEEP:
+            _yield_core()
+            tries += 1
+        else:
+            tries = 0
+            # A signal may end the read early, leaving the state as it was.
+            if _replace(mailbox, IDLE, ASLEEP) != OFFERED:
+                if _read(mailbox[Mailbox.READ_END.value], address_of(byte), 64) == 0:
+                    tries = -1
+
+
+@inlined
+def _take_tasks(shared: Ints, seat: int) -> None:
+    crew, tasks = as_ints(shared[_CREW]), as_ints(shared[_JOB])[0]
+    scratch = crew[Crew.SCRATCH.value] + seat * crew[Crew.SCRATCH_STRIDE.value]
+    task = _add(shared, 1)
+    while task < tasks:
+        _run_task(shared, task, scratch)
+        task = _add(shared, 1)
+
+
+def _atomic(operation: str) -> Any:
+    """A read-modify-write of the first word, which returns what was there."""
+
+    def declare(_: Any, pointer: Any, operand: Any) -> Any:
+        def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+            return builder.atomic_rmw(operation, *values, "seq_cst")
+
+        return types.int64(pointer, types.int64), emit
+
+    return intrinsic(declare)
+
+
+def _declare_replace(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
+        return builder.extract_value(builder.cmpxchg(*values, "seq_cst", "seq_cst"), 0)
+
+    return types.int64(pointer, types.int64, types.int64), emit
+
+
+def _declare_new_launch(_: Any) -> Any:
+    def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
+        return cgutils.alloca_once(builder, _WORD, size=_OPERANDS + MAX_OPERANDS)
+
+    return NUMBA_TYPES[Ints](), emit
+
+
+def _declare_run_task(_: Any, shared: Any, task: Any, scratch: Any) -> Any:
+    def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
+        def word(index: int) -> Any:
+            return builder.load(builder.gep(values[0], [_WORD(index)]))
+
+        # C lets a kernel ignore the operands that it does not declare.
+        arguments = [word(_JOB), *values[1:], *(word(_OPERANDS + i) for i in range(MAX_OPERANDS))]
+        kernel = ir.FunctionType(ir.VoidType(), [_WORD] * len(arguments))
+        builder.call(builder.inttoptr(word(_CODE), kernel.as_pointer()), arguments)
+        return context.get_dummy_value()
+
+    return types.void(shared, types.int64, types.int64), emit
+
+
+_add, _exchange = _atomic("add"), _atomic("xchg")
+_replace = intrinsic(_declare_replace)
+_new_launch = intrinsic(_declare_new_launch)
+_run_task = intrinsic(_declare_run_task)

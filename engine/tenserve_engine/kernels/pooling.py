@@ -1,0 +1,49 @@
+"""Kernels for pooling over one or two spatial axes."""
+
+from functools import lru_cache
+
+from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.convolutions import channels_first, channels_last
+from tenserve_engine.kernels.jobs import ChannelwiseJob
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout
+from tenserve_engine.kernels.packing import NO_ACTIVATION
+from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.target import LANES
+from tenserve_engine.kernels.windows import Sweep, channelwise_job
+from tenserve_engine.kernels.workspace import current
+from tenserve_engine.ops.nn.windows import Geometry, Window
+
+
+@kernel("MaxPool", "AveragePool")
+def pooling(request: Request) -> Kernel | None:
+    node, size = request.node, request["kernel_shape"]
+    if len(node.outputs) > 1 or node.outputs[0].dtype != FLOAT32 or len(size) not in (1, 2):
+        return None
+    code = request.code(
+        "channelwise.largest" if node.op_type == "MaxPool" else "channelwise.average"
+    )
+    window, copier, reference = Window.of(request.attributes), Copier(request), request.reference
+    counts_padding = bool(request.attributes.get("count_include_pad"))
+
+    def pool(x: Array) -> Array:
+        if x.ndim != len(size) + 2 or not x.size or x.shape[1] < LANES:
+            result: Array = reference(x)
+            return result
+        workspace, geometry = current.get(), window.over(x.shape[2:], size)
+        source = copier.with_adjacent_columns(workspace, channels_last(x))
+        job = _job(workspace.threads, (source.shape, source.strides), geometry, counts_padding)
+        out = workspace.empty((len(x), job.out_height, job.out_width, job.out_channels))
+        workspace.launch(code, job, source, None, None, None, None, out)
+        return channels_first(out, x.ndim)
+
+    return Kernel(pool, node.inputs)
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def _job(threads: int, source: Layout, geometry: Geometry, counts_padding: bool) -> ChannelwiseJob:
+    sweep = Sweep.of(source, geometry, source[0][-1], NO_ACTIVATION.bounds)
+    bottom, right = (0, *geometry.after)[-2:]
+    return channelwise_job(
+        threads, sweep, bottom=bottom, right=right, counts_padding=counts_padding
+    )

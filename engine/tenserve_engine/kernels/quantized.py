@@ -1,0 +1,88 @@
+"""Kernels for exact 8-bit products. Less their zero points, both operands fit in int16."""
+
+from functools import lru_cache
+
+import numpy as np
+
+from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.jobs import RowsJob
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
+from tenserve_engine.kernels.packing import packed
+from tenserve_engine.kernels.partition import ceil_divide, round_up, wanted_tasks
+from tenserve_engine.kernels.products import PackedProduct
+from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.workspace import current
+from tenserve_engine.ops.fused.products import check_depth
+from tenserve_engine.ops.registry import FUSED
+
+_UINT8, _INT16 = np.dtype(np.uint8), np.dtype(np.int16)
+_COST_PER_ELEMENT = 6
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def _flat_job(threads: int, size: int) -> RowsJob:
+    share = round_up(ceil_divide(size, wanted_tasks(size * _COST_PER_ELEMENT, threads)), 64)
+    return RowsJob(
+        tasks=ceil_divide(size, share), rows=size, columns=1, row_stride=1, task_rows=share
+    )
+
+
+def _pairs(weight: Array, zero_point: Array) -> Array:
+    """Each int32 holds the centred weights of two successive depths."""
+    depth, columns = weight.shape
+    centred = np.zeros((round_up(depth, 2), columns), np.int16)
+    np.subtract(weight, zero_point, out=centred[:depth], dtype=np.int16)
+    pairs = np.ascontiguousarray(centred.reshape(-1, 2, columns).swapaxes(1, 2))
+    return pairs.view(np.int32)[..., 0]
+
+
+@kernel("IntegerLinear", domain=FUSED)
+def integer_linear(request: Request) -> Kernel | None:
+    weight, weight_zero = request.constant(1), request.constant(3)
+    if weight is None or not weight.size or not request.is_fixed(3, 5):
+        return None
+    depth, columns = weight.shape
+    zero = np.zeros((), np.int16) if weight_zero is None else weight_zero
+    panels = packed(request, "int16 pairs", [weight, zero], lambda: _pairs(weight, zero))
+    product = PackedProduct(request, "product.integers", panels, columns, request.constant(5))
+    centre = request.code("quantize.centre")
+
+    def multiply(x: Array, zero_point: Array | None, scale: Array, residual: Array | None) -> Array:
+        check_depth(x, depth)
+        workspace = current.get()
+        levels = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)]) if depth % 2 else x
+        centred = workspace.empty(levels.shape, _INT16)
+        if x.size:
+            flipped = 0 if x.dtype == _UINT8 else 128
+            grid = np.array([flipped, flipped + (0 if zero_point is None else zero_point.item())])
+            job = _flat_job(workspace.threads, levels.size)
+            workspace.launch(centre, job, np.ascontiguousarray(levels), grid, centred)
+        scales = np.empty(columns, np.float32)
+        scales[:] = scale
+        stride = levels.shape[-1] // 2
+        return product.multiply(workspace, centred, stride, x.shape[:-1], residual, scales)
+
+    return Kernel(multiply, [request.input(position) for position in (0, 2, 4, 6)])
+
+
+@kernel("DynamicQuantizeLinear")
+def dynamic_quantization(request: Request) -> Kernel | None:
+    if request.node.operands[0].dtype != FLOAT32:
+        return None
+    find_extremes, to_uint8 = request.code("quantize.extremes"), request.code("quantize.to_uint8")
+    copier, reference = Copier(request), request.reference
+
+    def quantize(x: Array) -> tuple[Array, ...]:
+        if not x.size:
+            return tuple(reference(x))
+        workspace = current.get()
+        x, job = copier.dense(workspace, x), _flat_job(workspace.threads, x.size)
+        extremes = np.empty(2 * job.tasks, np.float32)
+        workspace.launch(find_extremes, job, x, extremes)
+        _, scale, zero_point = reference(extremes)
+        out = workspace.empty(x.shape, _UINT8)
+        workspace.launch(to_uint8, job, x, np.array([scale, zero_point], np.float32), out)
+        return out, scale, zero_point
+
+    return Kernel(quantize, request.node.inputs)

@@ -1,0 +1,77 @@
+"""Kernels for softmax and normalization along the last axis."""
+
+from functools import lru_cache
+
+from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.jobs import RowsJob
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
+from tenserve_engine.kernels.packing import per_column
+from tenserve_engine.kernels.partition import ceil_divide, wanted_tasks
+from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.workspace import current
+from tenserve_engine.ops.registry import FUSED
+
+_COST_PER_ELEMENT = 16
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def _job(
+    threads: int, size: int, columns: int, stride: int, epsilon: float = 0.0, centered: int = 0
+) -> RowsJob:
+    rows = size // columns
+    task_rows = ceil_divide(rows, wanted_tasks(size * _COST_PER_ELEMENT, threads))
+    return RowsJob(
+        tasks=ceil_divide(rows, task_rows),
+        rows=rows,
+        columns=columns,
+        row_stride=stride,
+        task_rows=task_rows,
+        epsilon=epsilon,
+        centered=centered,
+    )
+
+
+@kernel("Softmax")
+def softmax(request: Request) -> Kernel | None:
+    if request.node.outputs[0].dtype != FLOAT32:
+        return None
+    code, copier, reference = request.code("rows.softmax"), Copier(request), request.reference
+    axis = request["axis"]
+
+    def normalize(x: Array) -> Array:
+        if not x.size or not x.ndim or axis not in (-1, x.ndim - 1):
+            result: Array = reference(x)
+            return result
+        workspace = current.get()
+        (rows, stride), out = copier.rows(workspace, x), workspace.empty(x.shape)
+        workspace.launch(code, _job(workspace.threads, x.size, x.shape[-1], stride), rows, out)
+        return out
+
+    return Kernel(normalize, request.node.inputs)
+
+
+@kernel("Normalize", domain=FUSED)
+def normalization(request: Request) -> Kernel | None:
+    shape = request.node.operands[0].shape
+    columns = shape[-1] if shape else None
+    if not isinstance(columns, int) or not columns or not request.is_fixed(1, 2):
+        return None
+    code, copier = request.code("rows.normalize"), Copier(request)
+    scale, bias = (
+        per_column(request.constant(1), columns, 1),
+        per_column(request.constant(2), columns),
+    )
+    reference, details = request.reference, (request["epsilon"], request["centered"])
+
+    def normalize(x: Array) -> Array:
+        if not x.size or x.shape[-1:] != (columns,):
+            result: Array = reference(x, scale, bias)
+            return result
+        workspace = current.get()
+        (rows, stride), out = copier.rows(workspace, x), workspace.empty(x.shape)
+        job = _job(workspace.threads, x.size, columns, stride, *details)
+        workspace.launch(code, job, rows, scale, bias, out)
+        return out
+
+    return Kernel(normalize, request.node.inputs[:1])

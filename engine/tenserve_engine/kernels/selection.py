@@ -1,0 +1,27 @@
+"""Chooses the kernel for a node. Importing this loads LLVM, and numba only if code is missing."""
+
+from tenserve_engine.ir import Node
+from tenserve_engine.kernels import (
+    attention,
+    convolutions,
+    elementwise,
+    pooling,
+    products,
+    quantized,
+    rows,
+)
+from tenserve_engine.kernels.registry import OFFERS, Kernel, Request
+from tenserve_engine.ops import BUILT_IN, Registry
+from tenserve_engine.storage.cache import Cache
+
+_FAMILIES = attention, convolutions, elementwise, pooling, products, quantized, rows
+
+
+def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | None:
+    operator = operators[node]
+    is_custom = operator is not BUILT_IN.find(node.domain, node.op_type, node.version)
+    for offer in () if is_custom else OFFERS.get((node.domain, node.op_type), ()):
+        request = Request(node, operator.defaults | node.attributes, operator.bind(node), cache)
+        if kernel := offer(request):
+            return kernel
+    return None

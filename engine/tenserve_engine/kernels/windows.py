@@ -1,0 +1,142 @@
+"""Jobs for the kernels that slide a window over channels-last images."""
+
+from functools import lru_cache
+from typing import Any, NamedTuple, Self
+
+from tenserve_engine.kernels.jobs import (
+    FORMULA_SCRATCH,
+    ChannelwiseJob,
+    ProductJob,
+    WinogradJob,
+)
+from tenserve_engine.kernels.layout import PLANS_KEPT, Ints, Layout, steps_over
+from tenserve_engine.kernels.partition import (
+    CACHED_ELEMENTS,
+    ceil_divide,
+    cut_product,
+    even_share,
+    wanted_tasks,
+)
+from tenserve_engine.kernels.target import LANES, PANEL, TILE_ROWS
+from tenserve_engine.ops.nn.windows import Geometry
+
+# A panel of this depth takes most of the L1 cache.
+_DEPTH_BLOCK = 6144 // min(PANEL, 32)
+_MOST_TAPS_LOCATED = 2**16
+_CHANNELWISE_COST = 4
+
+
+class Sweep(NamedTuple):
+    """A window over an [image, line, pixel, channel] array. Pairs are (lines, pixels)."""
+
+    source: Layout
+    out: Ints
+    out_channels: int
+    bounds: tuple[float, float]
+    kernel: Ints = (1, 1)
+    strides: Ints = (1, 1)
+    dilations: Ints = (1, 1)
+    before: Ints = (0, 0)
+
+    @classmethod
+    def of(
+        cls, source: Layout, geometry: Geometry, out_channels: int, bounds: tuple[float, float]
+    ) -> Self:
+        """One spatial axis becomes a single line."""
+        sizes = geometry.windows, geometry.kernel, geometry.strides, geometry.dilations
+        out, *window = ((1, *pair)[-2:] for pair in sizes)
+        return cls(source, out, out_channels, bounds, *window, (0, *geometry.before)[-2:])
+
+    @property
+    def pixels(self) -> int:
+        return self.source[0][0] * self.out[0] * self.out[1]
+
+    @property
+    def taps(self) -> int:
+        return self.kernel[0] * self.kernel[1]
+
+    def fields(self) -> dict[str, Any]:
+        shape = self.source[0]
+        groups = {
+            ("images", "height", "width"): shape[:3],
+            ("image_stride", "line_stride", "pixel_stride"): steps_over(shape, self.source)[:3],
+            ("out_height", "out_width", "out_channels"): (*self.out, self.out_channels),
+            ("kernel_height", "kernel_width", "step_y", "step_x"): self.kernel + self.strides,
+            ("dilation_y", "dilation_x", "top", "left"): self.dilations + self.before,
+            ("low", "high"): self.bounds,
+        }
+        return {
+            k: v for names, values in groups.items() for k, v in zip(names, values, strict=True)
+        }
+
+
+def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> ProductJob:
+    rows, width = sweep.pixels, sweep.out_channels // groups
+    # A single tile reads each weight once, so blocks would only break up the stream.
+    most_depth = sweep.taps * depth if rows <= TILE_ROWS else _DEPTH_BLOCK
+    depth_block = even_share(depth, most_depth, 16)
+    tap_block = even_share(sweep.taps, most_depth // depth)
+    wanted = wanted_tasks(max(rows, 8) * sweep.taps * depth * sweep.out_channels, threads)
+    task_rows, task_panels = cut_product(
+        rows, width, tap_block * depth_block, ceil_divide(wanted, groups)
+    )
+    task_rows = max(1, min(task_rows, _MOST_TAPS_LOCATED // sweep.taps))
+    return ProductJob(
+        tasks=ceil_divide(rows, task_rows) * groups * ceil_divide(width, task_panels * PANEL),
+        scratch=FORMULA_SCRATCH + 2 * task_rows * sweep.taps,
+        groups=groups,
+        depth=depth,
+        depth_block=depth_block,
+        tap_block=tap_block,
+        task_rows=task_rows,
+        task_panels=task_panels,
+        **sweep.fields(),
+    )
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def dense_job(
+    threads: int, rows: int, stride: int, depth: int, columns: int, bounds: tuple[float, float]
+) -> ProductJob:
+    source = (1, 1, rows, depth), (0, 0, 4 * stride, 4)
+    return product_job(threads, Sweep(source, (1, rows), columns, bounds), depth)
+
+
+def channelwise_job(threads: int, sweep: Sweep, **padding: int) -> ChannelwiseJob:
+    wanted = wanted_tasks(
+        sweep.pixels * sweep.taps * sweep.out_channels * _CHANNELWISE_COST, threads
+    )
+    lines, width = sweep.source[0][0] * sweep.out[0], sweep.out[1]
+    task_lines = ceil_divide(lines, wanted)
+    most = min(
+        ceil_divide(width, ceil_divide(wanted, lines)), CACHED_ELEMENTS // sweep.out_channels
+    )
+    task_width = even_share(width, most, 4)
+    return ChannelwiseJob(
+        tasks=ceil_divide(lines, task_lines) * ceil_divide(width, task_width),
+        scratch=FORMULA_SCRATCH,
+        task_width=task_width,
+        task_lines=task_lines,
+        **padding,
+        **sweep.fields(),
+    )
+
+
+def winograd_job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
+    (images, _, _, channels), points = sweep.source[0], (side + 2) ** 2
+    tiles = images * ceil_divide(sweep.out[0], side) * ceil_divide(sweep.out[1], side)
+    panels = ceil_divide(sweep.out_channels, PANEL)
+    task_tiles = even_share(tiles, 4 * TILE_ROWS + 2, TILE_ROWS if tiles > 5 * TILE_ROWS else 1)
+    blocks = ceil_divide(tiles, task_tiles)
+    # Every range of panels transforms its tiles again, so there are only enough to share evenly.
+    ranges = 1 if blocks % threads == 0 or blocks >= 4 * threads else min(panels, threads)
+    task_panels = ceil_divide(panels, ranges)
+    per_point = task_tiles * (channels + PANEL) + LANES + 34
+    return WinogradJob(
+        tasks=blocks * ceil_divide(panels, task_panels),
+        scratch=FORMULA_SCRATCH + points * per_point + 2 * task_tiles,
+        channels=channels,
+        task_tiles=task_tiles,
+        task_panels=task_panels,
+        **sweep.fields(),
+    )

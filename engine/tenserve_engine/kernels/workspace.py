@@ -1,0 +1,127 @@
+"""What one run lends its kernels: buffers, scratch memory and worker threads.
+
+Idle workspaces and workers belong to the process, so a hundred models hold no more than one.
+"""
+
+import ctypes
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TypeVar
+
+import numpy as np
+
+from tenserve_engine.ir import Array, DType
+from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels import linker
+from tenserve_engine.kernels.arena import Arena
+from tenserve_engine.kernels.jobs import FORMULA_SCRATCH, Crew, Job, Mailbox
+from tenserve_engine.ops.budget import reserve
+from tenserve_engine.storage.cache import Cache
+
+_KEPT_SCRATCH_BYTES = 64 * 2**20
+_ADDRESS = ctypes.c_void_p
+_LAUNCH = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS, _ADDRESS)
+_SERVE = ctypes.CFUNCTYPE(None, _ADDRESS)
+_NONE = id(None)
+
+_Spare = TypeVar("_Spare")
+
+
+class _Worker:
+    """A thread that never returns from compiled code, and so never wants the GIL."""
+
+    def __init__(self, serve: int) -> None:
+        # The thread still reads this while the interpreter frees its own objects at exit.
+        allocate = ctypes.CDLL(None).calloc
+        allocate.restype = _ADDRESS
+        self.mailbox: int = allocate(256, 1)
+        fields = (ctypes.c_int64 * len(Mailbox)).from_address(self.mailbox)
+        fields[Mailbox.READ_END], fields[Mailbox.WRITE_END] = os.pipe()
+        name = "tenserve-kernels"
+        threading.Thread(target=_SERVE(serve), args=[self.mailbox], name=name, daemon=True).start()
+
+
+class Workspace:
+    def __init__(self, launch: int) -> None:
+        self.threads = 1
+        self._launch = _LAUNCH(launch)
+        self._arena = Arena()
+        self._workers: list[_Worker] = []
+        self._seat(1, FORMULA_SCRATCH)
+
+    def empty(self, shape: tuple[int, ...], dtype: DType = FLOAT32) -> Array:
+        return self._arena.empty(shape, dtype)
+
+    def launch(self, code: int, job: Job, *operands: Array | None) -> None:
+        """Run a kernel to its end, with the GIL released. It sees only where operands start."""
+        if job.scratch > self._scratch_size:
+            reserve(4 * job.scratch)
+            self._seat(self._seats, job.scratch * 9 // 8)
+        self._launch(code, job.packed, operands, self._crew_address, _NONE)
+
+    def open(self, workers: list[_Worker]) -> None:
+        self._workers, self.threads = workers, len(workers) + 1
+        if self.threads > self._seats:
+            self._seat(self.threads, self._scratch_size)
+        self._enrol()
+
+    def close(self) -> None:
+        self._arena.release()
+        self._workers = []
+        if self._scratch.nbytes > _KEPT_SCRATCH_BYTES:
+            self._seat(1, FORMULA_SCRATCH)
+
+    def _seat(self, seats: int, size: int) -> None:
+        stride = (size // 1024 + 2) * 4096
+        self._scratch = np.empty(seats * stride + 64, np.uint8)
+        self._seats, self._scratch_size = seats, size
+        self._crew = (ctypes.c_int64 * (Crew.MAILBOXES + seats))()
+        self._crew_address = ctypes.addressof(self._crew)
+        self._crew[Crew.SCRATCH] = self._scratch.ctypes.data + 63 & -64
+        self._crew[Crew.SCRATCH_STRIDE] = stride
+        self._enrol()
+
+    def _enrol(self) -> None:
+        self._crew[Crew.WORKERS] = len(self._workers)
+        for index, worker in enumerate(self._workers, Crew.MAILBOXES):
+            self._crew[index] = worker.mailbox
+
+
+current: ContextVar[Workspace] = ContextVar("workspace")
+
+_idle_workspaces: list[Workspace] = []
+_idle_workers: list[_Worker] = []
+# Threads do not survive a fork.
+os.register_at_fork(after_in_child=_idle_workers.clear)
+
+
+class Workspaces:
+    """Lends each run a workspace."""
+
+    def __init__(self, cache: Cache) -> None:
+        self._launch = linker.address_of("threads.launch", cache)
+        self._serve = linker.address_of("threads.serve", cache)
+
+    @contextmanager
+    def lend(self, threads: int) -> Iterator[None]:
+        workspace = _take(_idle_workspaces, Workspace, self._launch)
+        workers = [_take(_idle_workers, _Worker, self._serve) for _ in range(threads - 1)]
+        workspace.open(workers)
+        token = current.set(workspace)
+        try:
+            yield
+        finally:
+            current.reset(token)
+            workspace.close()
+            _idle_workers.extend(workers)
+            _idle_workspaces.append(workspace)
+
+
+def _take(idle: list[_Spare], make: Callable[[int], _Spare], code: int) -> _Spare:
+    try:
+        return idle.pop()
+    except IndexError:
+        return make(code)

@@ -1,0 +1,1 @@
+"""Operators that only fusion creates. As everywhere, numpy defines them."""

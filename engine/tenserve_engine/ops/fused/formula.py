@@ -1,0 +1,63 @@
+"""A chain of elementwise float32 operators as one."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenserve_engine.ir import Array
+from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, op
+from tenserve_engine.ops.rules import broadcast_inputs, input_dtype
+
+STANDARD_OPERATIONS = frozenset(
+    {"Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu"}
+    | {"Abs", "Erf", "Exp", "Neg", "Reciprocal", "Sqrt", "Tanh"}
+    | {"Gelu", "HardSigmoid", "HardSwish", "LeakyRelu", "Relu", "Sigmoid", "Swish"}
+)
+MAX_INPUTS = 6
+MAX_OPERATIONS = 16
+
+_OWN_OPERATIONS: dict[str, Callable[..., Array]] = {
+    "Clamp": lambda x, low, high: x.clip(np.float32(low), np.float32(high)),
+    "RoundToStep": lambda x, step: np.rint(x / np.float32(step)) * np.float32(step),
+}
+
+
+class Operation(NamedTuple):
+    name: str
+    operands: tuple[int | float, ...]
+    """A float is a constant. An int counts through the inputs and then the earlier results."""
+    attributes: Mapping[str, Any] = {}
+
+
+@dataclass(frozen=True, eq=False)
+class Formula:
+    inputs: int
+    operations: tuple[Operation, ...]
+
+    def __call__(self, *inputs: Array) -> Array:
+        values = list(inputs)
+        for function, operands in self._bound:
+            values.append(
+                np.asarray(function(*[values[x] if type(x) is int else x for x in operands]))
+            )
+        return values[-1]
+
+    @cached_property
+    def _bound(self) -> list[tuple[Callable[..., Array], list[Any]]]:
+        def bind(operation: Operation) -> Callable[..., Array]:
+            standard = BUILT_IN.find("", operation.name, NEWEST)
+            function = standard.function if standard else _OWN_OPERATIONS[operation.name]
+            return partial(function, **operation.attributes)
+
+        return [
+            (bind(o), [x if type(x) is int else np.array(x, np.float32) for x in o.operands])
+            for o in self.operations
+        ]
+
+
+@op("Formula", domain=FUSED, shape=broadcast_inputs, dtype=input_dtype)
+def evaluate(*inputs: Array, formula: Formula) -> Array:
+    return formula(*inputs)

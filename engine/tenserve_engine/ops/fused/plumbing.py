@@ -1,0 +1,35 @@
+"""Operators that stand in for shape arithmetic and for float16 storage."""
+
+import numpy as np
+
+from tenserve_engine.ir import Array, DType, Shape, dims
+from tenserve_engine.ops.registry import FUSED, op
+from tenserve_engine.ops.rules import like_input
+
+_FLOAT16 = np.dtype(np.float16)
+
+
+@op(
+    "Dimensions",
+    domain=FUSED,
+    shape=lambda site: tuple(site["shape"]),
+    dtype=lambda site: np.dtype(site["dtype"]),
+    values=lambda site: np.array(site["elements"], object).reshape(site["shape"]),
+)
+def dimensions(
+    *tensors: Array,
+    sources: tuple[tuple[dims.Symbol, int], ...],
+    elements: Shape,
+    shape: tuple[int, ...],
+    dtype: DType,
+) -> Array:
+    """Symbolic dimensions, evaluated. Each source is a symbol and its axis in the tensor beside it."""
+    sizes = {symbol: x.shape[axis] for (symbol, axis), x in zip(sources, tensors, strict=True)}
+    values = [dims.evaluate(element, sizes) for element in elements]
+    return np.array(values, np.int64).astype(dtype, copy=False).reshape(shape)
+
+
+@op("Narrow", domain=FUSED, shape=like_input, dtype=lambda _: _FLOAT16)
+def narrow(x: Array, /) -> Array:
+    """Rounding to float16 that a reader is free to skip, unlike a Cast in the file."""
+    return x.astype(_FLOAT16)

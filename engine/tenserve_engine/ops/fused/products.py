@@ -1,0 +1,101 @@
+"""Products with their bias, then a residual, then an activation."""
+
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ops.fused.formula import Formula
+from tenserve_engine.ops.nn.convolution import Conv, ConvTranspose
+from tenserve_engine.ops.nn.quantized.products import matmul_integer
+from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, ShapeRule, op
+from tenserve_engine.ops.rules import broadcast_shapes, input_dtype
+from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.arithmetic import add
+from tenserve_engine.ops.tensor.products import matmul
+
+
+def check_depth(x: Array, depth: int) -> None:
+    if x.shape[-1:] != (depth,):
+        raise OperatorError(
+            f"the input's last axis must have size {depth} to match the weight, "
+            f"but its shape is {list(x.shape)}"
+        )
+
+
+def finish(y: Array, residual: Array | None, activation: Formula | None) -> Array:
+    if residual is not None:
+        y = add(y, residual)
+    return y if activation is None else activation(y)
+
+
+def _linear_shape(residual: int) -> ShapeRule:
+    def rule(site: Site) -> Shape:
+        shape = (*site.shape(0)[:-1], site.shape(1)[1])
+        return broadcast_shapes(shape, site.shape(residual)) if site.has(residual) else shape
+
+    return rule
+
+
+@op("Linear", domain=FUSED, shape=_linear_shape(3), dtype=input_dtype)
+def linear(
+    x: Array,
+    weight: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    /,
+    *,
+    activation: Formula | None = None,
+) -> Array:
+    check_depth(x, len(weight))
+    y = matmul(x, weight)
+    if bias is not None:
+        y += bias
+    return finish(y, residual, activation)
+
+
+@op("IntegerLinear", domain=FUSED, shape=_linear_shape(6), dtype=lambda _: FLOAT32)
+def integer_linear(
+    x: Array,
+    weight: Array,
+    x_zero: Array | None,
+    weight_zero: Array | None,
+    scale: Array,
+    bias: Array | None = None,
+    residual: Array | None = None,
+    /,
+    *,
+    activation: Formula | None = None,
+) -> Array:
+    """`x_zero` is one number; `scale` and `weight_zero` are one, or one for each column."""
+    y = matmul_integer(x, weight, x_zero, weight_zero).astype(np.float32)
+    y *= scale
+    if bias is not None:
+        y += bias
+    return finish(y, residual, activation)
+
+
+def _declare_convolution(name: str, convolution: type) -> None:
+    """Its nodes hold every attribute of the standard operator, defaults included."""
+    standard = BUILT_IN.find("", name, NEWEST)
+
+    def shape(site: Site) -> Shape:
+        assert standard is not None and standard.shape is not None
+        plain: Any = standard.shape(site)
+        return broadcast_shapes(plain, site.shape(3) if site.has(3) else ())
+
+    @op(name, domain=FUSED, shape=shape, dtype=input_dtype)
+    class Fused:
+        def __init__(self, *, activation: Formula | None = None, **attributes: Any) -> None:
+            self._convolve, self._activation = convolution(**attributes), activation
+
+        def __call__(
+            self, x: Array, weight: Array, bias: Array | None = None, residual: Array | None = None
+        ) -> Array:
+            return finish(self._convolve(x, weight, bias), residual, self._activation)
+
+
+_declare_convolution("Conv", Conv)
+_declare_convolution("ConvTranspose", ConvTranspose)

@@ -1,0 +1,74 @@
+"""Attention and normalization, each as one operator."""
+
+import numpy as np
+
+from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.nn.softmax import softmax
+from tenserve_engine.ops.registry import FUSED, op
+from tenserve_engine.ops.rules import broadcast_shapes, input_dtype, like_input
+from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.arithmetic import add
+from tenserve_engine.ops.tensor.products import matmul
+
+
+def _attention_shape(site: Site) -> Shape:
+    stacks = [site.shape(p)[:-2] for p in site.given if site["group"] == 1 or p in (0, 3)]
+    rows = broadcast_shapes(site.shape(0)[-2:-1], site.shape(3)[-2:-1] if site.has(3) else ())
+    return (*broadcast_shapes(*stacks), *rows, site.shape(2)[-1])
+
+
+@op("Attention", domain=FUSED, shape=_attention_shape, dtype=input_dtype)
+def attention(
+    query: Array,
+    keys: Array,
+    values: Array,
+    mask: Array | None = None,
+    /,
+    *,
+    scale: float,
+    zero_undefined: bool = False,
+    causal: bool = False,
+    group: int = 1,
+) -> Array:
+    """`softmax(query @ keys * scale + mask) @ values`, with `keys` already transposed.
+
+    Each head of `keys` and `values` serves `group` heads of `query`. A `causal` query sees no
+    later key, the last query being level with the last key.
+    """
+    if group > 1:
+        keys, values = keys.repeat(group, -3), values.repeat(group, -3)
+    reserve(2 * query[..., :1].nbytes * keys.shape[-1])
+    scores = matmul(query, keys)
+    scores *= np.float32(scale)
+    if mask is not None:
+        scores = add(scores, mask)
+    if causal:
+        rows, columns = scores.shape[-2:]
+        scores[..., ~np.tri(rows, columns, columns - rows, bool)] = -np.inf
+    weights = softmax(scores)
+    if zero_undefined:
+        weights[np.isnan(weights)] = 0
+    return matmul(weights, values)
+
+
+@op("Normalize", domain=FUSED, shape=like_input, dtype=input_dtype)
+def normalize(
+    x: Array,
+    scale: Array | None = None,
+    bias: Array | None = None,
+    /,
+    *,
+    epsilon: float,
+    centered: bool,
+) -> Array:
+    """LayerNorm or, if not `centered`, RMSNorm along the last axis."""
+    share = np.float32(1) / np.float32(x.shape[-1])
+    if centered:
+        x = x - np.add.reduce(x, -1, keepdims=True) * share
+    y: Array = x / np.sqrt(np.add.reduce(x * x, -1, keepdims=True) * share + np.float32(epsilon))
+    if scale is not None:
+        y *= scale
+    if bias is not None:
+        y += bias
+    return y

@@ -1,0 +1,157 @@
+"""Gathers neighbouring elementwise operators into formulas, which make one pass over memory."""
+
+import math
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine.ir import Value
+from tenserve_engine.ops.fused.formula import (
+    MAX_INPUTS,
+    MAX_OPERATIONS,
+    STANDARD_OPERATIONS,
+    Formula,
+    Operation,
+)
+from tenserve_engine.passes.patterns import fused, ops
+from tenserve_engine.passes.products import any_product, changed
+from tenserve_engine.passes.queries import input_of, is_float32, number
+from tenserve_engine.passes.rewriter import Editor, Replacement, rule
+
+
+def _unary(edit: Editor, x: Value, *operations: tuple[str, dict[str, Any]]) -> Value:
+    chain = (Operation(name, (index,), details) for index, (name, details) in enumerate(operations))
+    return edit.fuse("Formula", x, formula=Formula(1, tuple(chain)))
+
+
+@rule(lambda: ops.any_of(*STANDARD_OPERATIONS)())
+def start_formula(edit: Editor) -> Replacement:
+    node = edit.root
+    given, attributes = node.operands, edit.attributes(node.outputs[0])
+    if node.version < 7 or not is_float32(*given) or len(given) > 2:
+        return None
+    if len(given) == 1 and node.op_type in ("Min", "Max"):
+        return given[0]
+    if attributes.get("approximate", "none") not in ("none", "tanh"):
+        return None
+    constants = [number(a, b) for a, b in zip(given, given[::-1], strict=True)]
+    if (
+        None not in constants
+        or len(given) == 1
+        or (node.op_type == "PRelu" and constants[1] is None)
+    ):
+        constants = [None] * len(given)
+    inputs = list(dict.fromkeys(x for x, c in zip(given, constants, strict=True) if c is None))
+    operands = (inputs.index(x) if c is None else c for x, c in zip(given, constants, strict=True))
+    operation = Operation(node.op_type, tuple(operands), attributes)
+    return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), (operation,)))
+
+
+@rule(lambda x: ops.Clip(x))
+def clip_to_formula(edit: Editor, x: Value) -> Replacement:
+    result = edit.root.outputs[0]
+    bounds = []
+    for position, name, default in (1, "min", -math.inf), (2, "max", math.inf):
+        given = input_of(result, position)
+        bound = number(given) if given else edit.attributes(result).get(name)
+        if (given and bound is None) or (bound is not None and math.isnan(bound)):
+            return None
+        bounds.append(default if bound is None else bound)
+    return (
+        _unary(edit, x, ("Clamp", {"low": bounds[0], "high": bounds[1]})) if is_float32(x) else None
+    )
+
+
+@rule(lambda x, power: ops.Pow(x, power))
+def square_to_product(edit: Editor, x: Value, power: Value) -> Replacement:
+    if not is_float32(x) or power.constant is None or power.constant.tolist() not in (2, 3):
+        return None
+    square = edit.add("Mul", x, x)
+    return square if power.constant == 2 else edit.add("Mul", square, x)
+
+
+@rule(lambda x: ops.DequantizeLinear(ops.QuantizeLinear(x).named("levels")))
+def requantization_to_formula(edit: Editor, x: Value, levels: Value) -> Replacement:
+    """Quantizing and at once dequantizing only rounds, so the products around it stay in floats."""
+    result = edit.root.outputs[0]
+    grids = {_grid(levels), _grid(result)}
+    grid, kind = grids.pop(), levels.dtype
+    if grids or grid is None or kind is None or kind.kind not in "iu" or not is_float32(x, result):
+        return None
+    if edit.attributes(levels).get("precision"):
+        return None
+    step, zero = grid
+    limits = np.array([np.iinfo(kind).min - zero, np.iinfo(kind).max - zero], np.float32)
+    low, high = (limits * np.float32(step)).tolist()
+    return _unary(edit, x, ("RoundToStep", {"step": step}), ("Clamp", {"low": low, "high": high}))
+
+
+def _grid(value: Value) -> tuple[float, int] | None:
+    step, zero = number(input_of(value, 1)), input_of(value, 2)
+    if step is None or not 0 < step < math.inf:
+        return None
+    if zero is None:
+        return step, 0
+    if zero.constant is None or zero.constant.size != 1 or zero.constant.dtype.kind not in "iu":
+        return None
+    return step, int(zero.constant.item())
+
+
+@rule(lambda: fused.Formula())
+def merge_formulas(edit: Editor) -> Replacement:
+    outer = edit.root
+    for value in outer.operands:
+        for _ in edit.peel(fused.Formula(), value):
+            assert value.producer is not None
+            inner = value.producer
+            inputs = list(
+                dict.fromkeys(x for x in inner.operands + outer.operands if x is not value)
+            )
+            first, second = inner.attributes["formula"], outer.attributes["formula"]
+            size = len(first.operations) + len(second.operations)
+            if (
+                len(inputs) > MAX_INPUTS
+                or size > MAX_OPERATIONS
+                or _is_smaller(value, outer.outputs[0])
+            ):
+                continue
+            places = {x: index for index, x in enumerate(inputs)}
+            start = len(inputs) + len(first.operations)
+            operations = _renumbered(first, [places[x] for x in inner.operands], len(inputs))
+            operations += _renumbered(
+                second, [places.get(x, start - 1) for x in outer.operands], start
+            )
+            return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), operations))
+    return None
+
+
+def _is_smaller(part: Value, whole: Value) -> bool:
+    """Inside the larger formula it would be computed again for each element that it meets."""
+    pairs = zip_longest(reversed(part.shape or ()), reversed(whole.shape or ()), fillvalue=1)
+    return part.shape is not None and any(a == 1 != b for a, b in pairs)
+
+
+def _renumbered(formula: Formula, inputs: list[int], start: int) -> tuple[Operation, ...]:
+    places = [*inputs, *range(start, start + len(formula.operations))]
+    return tuple(
+        o._replace(operands=tuple(places[x] if type(x) is int else x for x in o.operands))
+        for o in formula.operations
+    )
+
+
+@rule(lambda: fused.Formula(any_product()))
+def absorb_activation(edit: Editor, product: Value) -> Replacement:
+    if len(edit.root.inputs) > 1 or edit.attributes(product)["activation"]:
+        return None
+    return changed(edit, product, {}, activation=edit.root.attributes["formula"])
+
+
+RULES = [
+    start_formula,
+    clip_to_formula,
+    square_to_product,
+    requantization_to_formula,
+    merge_formulas,
+]
+EPILOGUES = [absorb_activation]

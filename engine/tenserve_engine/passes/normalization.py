@@ -1,0 +1,146 @@
+"""Finds LayerNorm and RMSNorm, whole or spelled out, and makes each one Normalize."""
+
+from typing import Any
+
+from tenserve_engine.ir import Value
+from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
+from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number
+from tenserve_engine.passes.rewriter import Editor, Replacement, rule
+
+
+def _mean(x: Pattern, name: str) -> Pattern:
+    return ops.any_of("ReduceMean", "GlobalAveragePool")(x).named(name)
+
+
+def _deviation(x: Pattern) -> Pattern:
+    square = ops.Mul(x, x) | ops.Pow(x, Pattern(name="power"))
+    return ops.Sqrt(ops.Add(_mean(square, "variance"), Pattern(name="epsilon")))
+
+
+def _inverse(x: Pattern) -> Pattern:
+    return ops.Reciprocal(x) | ops.Div(Pattern(name="one"), x)
+
+
+def _reduced_axis(edit: Editor, mean: Value) -> int | None:
+    """The one axis that a mean runs over, if it keeps it."""
+    rank, attributes, given = mean.rank, edit.attributes(mean), input_of(mean, 1)
+    if mean.producer and mean.producer.op_type == "GlobalAveragePool":
+        return 2 if rank == 3 else None
+    axes = attributes.get("axes") if given is None else given.constant
+    if not rank or axes is None or len(axes) != 1 or not attributes["keepdims"]:
+        return None
+    return int(axes[0]) % rank if -rank <= axes[0] < rank else None
+
+
+def _normalized(
+    edit: Editor,
+    x: Value,
+    variance: Value,
+    epsilon: Value,
+    mean: Value | None = None,
+    power: Value | None = None,
+    one: Value | None = None,
+) -> Value | None:
+    axis, offset = _reduced_axis(edit, variance), number(epsilon, x)
+    if axis is None or offset is None or not x.rank or not is_float32(x):
+        return None
+    if mean and _reduced_axis(edit, mean) != axis:
+        return None
+    squares = power is None or (power.constant is not None and power.constant.tolist() in (2, [2]))
+    if not squares or (one and number(one, x) != 1):
+        return None
+    if axis == x.rank - 1:
+        return edit.fuse("Normalize", x, epsilon=offset, centered=mean is not None)
+    order = [*range(axis), *range(axis + 1, x.rank), axis]
+    rows = edit.add("Transpose", x, perm=tuple(order))
+    rows = edit.fuse("Normalize", rows, epsilon=offset, centered=mean is not None)
+    return edit.add("Transpose", rows, perm=tuple(map(order.index, range(x.rank))))
+
+
+def _divided_by_deviation(x: Pattern) -> Pattern:
+    deviation = _deviation(x)
+    return ops.Div(x, deviation) | ops.Mul(x, _inverse(deviation))
+
+
+spelled_layer_norm = rule(lambda x: _divided_by_deviation(ops.Sub(x, _mean(x, "mean"))))(
+    _normalized
+)
+spelled_rms_norm = rule(_divided_by_deviation)(_normalized)
+
+
+def _keras_layer_norm(x: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
+    mean = _mean(x, "mean")
+    factor = ops.Mul(_inverse(_deviation(ops.Sub(x, mean))), scale)
+    return ops.Add(ops.Mul(x, factor), ops.Sub(bias, ops.Mul(mean, factor)))
+
+
+@rule(_keras_layer_norm)
+def keras_layer_norm(edit: Editor, scale: Value, bias: Value, **parts: Value) -> Replacement:
+    rows = _normalized(edit, **parts)
+    return rows and _affine(edit, rows, scale, bias)
+
+
+def _affine(edit: Editor, rows: Value, scale: Value, bias: Value | None) -> Value:
+    scaled = edit.add("Mul", rows, scale)
+    return edit.add("Add", scaled, bias) if bias else scaled
+
+
+def _fits_rows(x: Value, *parameters: Value | None) -> bool:
+    return is_float32(x) and all(p is None or along_axis(p, x, -1) is not None for p in parameters)
+
+
+@rule(
+    lambda x, scale: ops.any_of(
+        "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"
+    )(x, scale)
+)
+def whole_norm(edit: Editor, x: Value, scale: Value) -> Replacement:
+    result = edit.root.outputs[0]
+    attributes, bias = edit.attributes(result), input_of(result, 2)
+    if not x.rank or attributes["axis"] not in (-1, x.rank - 1) or not _fits_rows(x, scale, bias):
+        return None
+    centered = edit.root.op_type == "LayerNormalization"
+    return _affine(
+        edit,
+        edit.fuse("Normalize", x, epsilon=attributes["epsilon"], centered=centered),
+        scale,
+        bias,
+    )
+
+
+@rule(
+    lambda x, skip, scale: microsoft.any_of(
+        "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
+    )(x, skip, scale)
+)
+def norm_with_skip(edit: Editor, x: Value, skip: Value, scale: Value) -> Replacement:
+    result, centered = edit.root.outputs[0], edit.root.op_type == "SkipLayerNormalization"
+    bias, input_bias = input_of(result, 3) if centered else None, input_of(result, 3 + centered)
+    if not _fits_rows(x, scale, bias, input_bias):
+        return None
+    total = edit.add("Add", edit.add("Add", x, input_bias) if input_bias else x, skip)
+    rows = edit.fuse(
+        "Normalize", total, epsilon=edit.attributes(result)["epsilon"], centered=centered
+    )
+    return [_affine(edit, rows, scale, bias), None, None, total]
+
+
+@rule(lambda x, constant: ops.any_of("Mul", "Add")(fused.Normalize(x).named("rows"), constant))
+def absorb_affine(edit: Editor, x: Value, rows: Value, constant: Value) -> Replacement:
+    vector = along_axis(constant, rows, -1)
+    scale, bias = input_of(rows, 1), input_of(rows, 2)
+    is_scale = edit.root.op_type == "Mul"
+    if vector is None or bias or (is_scale and scale):
+        return None
+    parameters: list[Any] = [Value.of(vector)] if is_scale else [scale, Value.of(vector)]
+    return edit.fuse("Normalize", x, *parameters, **edit.attributes(rows))
+
+
+RULES = [
+    spelled_layer_norm,
+    spelled_rms_norm,
+    keras_layer_norm,
+    whole_norm,
+    norm_with_skip,
+    absorb_affine,
+]

@@ -1,0 +1,232 @@
+"""Turns products with weights into the fused operators, which then absorb what follows them."""
+
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine.ir import Array, Value
+from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
+from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number
+from tenserve_engine.passes.rewriter import Editor, Replacement, rule
+
+_BYTES = np.dtype(np.uint8), np.dtype(np.int8)
+# The position of each fused product's bias. Its residual comes next.
+_BIAS = {"Linear": 2, "IntegerLinear": 5, "Conv": 2, "ConvTranspose": 2}
+
+
+def any_product() -> Pattern:
+    return fused.any_of(*_BIAS)().named("product")
+
+
+def changed(edit: Editor, product: Value, inputs: dict[int, Value], **attributes: Any) -> Value:
+    """A copy of a fused product with some inputs and attributes replaced."""
+    node = product.producer
+    assert node is not None
+    positions = range(_BIAS[node.op_type] + 2)
+    operands = (inputs.get(position) or input_of(product, position) for position in positions)
+    return edit.fuse(node.op_type, *operands, **node.attributes | attributes)
+
+
+def _is_matrix(value: Value) -> bool:
+    return value.constant is not None and value.rank == 2
+
+
+@rule(lambda x, weight: ops.MatMul(x, weight))
+def matmul_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
+    return edit.fuse("Linear", x, weight) if _is_matrix(weight) and is_float32(x, weight) else None
+
+
+@rule(lambda x, weight: ops.Gemm(x, weight))
+def gemm_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
+    result = edit.root.outputs[0]
+    attributes, bias = edit.attributes(result), input_of(result, 2)
+    if weight.constant is None or (x.rank, weight.rank) != (2, 2) or not is_float32(x, weight):
+        return None
+    vector = bias and along_axis(bias, result, -1)
+    if (bias and vector is None) or attributes["alpha"] != 1:
+        return None
+    return edit.fuse(
+        "Linear",
+        edit.add("Transpose", x, perm=(1, 0)) if attributes["transA"] else x,
+        Value.of(weight.constant.T) if attributes["transB"] else weight,
+        None if vector is None else Value.of(vector * np.float32(attributes["beta"])),
+    )
+
+
+@rule(lambda x, weight: ops.any_of("Conv", "ConvTranspose")(x, weight))
+def convolution_to_fused(edit: Editor, x: Value, weight: Value) -> Replacement:
+    result = edit.root.outputs[0]
+    bias = input_of(result, 2)
+    if weight.constant is None or not result.shape or not is_float32(x, weight, bias):
+        return None
+    if bias and (bias.constant is None or bias.shape != result.shape[1:2]):
+        return None
+    return edit.fuse(edit.root.op_type, x, weight, bias, **edit.attributes(result))
+
+
+@rule(lambda x: microsoft.MatMulNBits(x))
+def block_quantized_to_linear(edit: Editor, x: Value) -> Replacement:
+    result = edit.root.outputs[0]
+    parts, bias = [input_of(result, position) for position in range(1, 5)], input_of(result, 5)
+    if not is_float32(x, bias) or any(part and part.constant is None for part in parts):
+        return None
+    operator: Any = edit.operators[edit.root].bind(edit.root)
+    try:
+        weight = operator.weights(*(part and part.constant for part in parts)).dequantized(
+            slice(None)
+        )
+    except ValueError:
+        return None
+    product = edit.fuse("Linear", x, Value.of(weight.T))
+    return edit.add("Add", product, bias) if bias else product
+
+
+@rule(lambda x, weight, scale: ops.Mul(ops.Cast(ops.MatMulInteger(x, weight).named("sums")), scale))
+def fuse_integer_linear(
+    edit: Editor, x: Value, weight: Value, sums: Value, scale: Value
+) -> Replacement:
+    x_zero, weight_zero = input_of(sums, 2), input_of(sums, 3)
+    if not weight.shape or not _is_matrix(weight) or not is_float32(scale) or not x.rank:
+        return None
+    shapes = (), (1,), weight.shape[1:]
+    if x.dtype not in _BYTES or weight.dtype not in _BYTES or scale.shape not in shapes:
+        return None
+    if (x_zero and x_zero.shape not in shapes[:2]) or (
+        weight_zero and weight_zero.shape not in shapes
+    ):
+        return None
+    return edit.fuse("IntegerLinear", x, weight, x_zero, weight_zero, scale)
+
+
+@rule(lambda x, scale, bias, mean, variance: ops.BatchNormalization(x, scale, bias, mean, variance))
+def batch_norm_to_affine(edit: Editor, x: Value, **parameters: Value) -> Replacement:
+    attributes = edit.attributes(edit.root.outputs[0])
+    if len(edit.root.outputs) > 1 or attributes.get("training_mode") or not x.shape:
+        return None
+    arrays = {name: p.constant for name, p in parameters.items() if p.constant is not None}
+    if (
+        len(arrays) < 4
+        or not is_float32(x)
+        or any(a.shape != x.shape[1:2] for a in arrays.values())
+    ):
+        return None
+    scale = arrays["scale"] / np.sqrt(arrays["variance"].astype(np.float64) + attributes["epsilon"])
+    shift = arrays["bias"] - arrays["mean"] * scale
+    factor, term = (
+        a.astype(np.float32).reshape(-1, *[1] * (len(x.shape) - 2)) for a in (scale, shift)
+    )
+    return edit.add("Add", edit.add("Mul", x, Value.of(factor)), Value.of(term))
+
+
+def _open_bias(edit: Editor, product: Value) -> int | None:
+    """The position of the bias, if nothing comes after it yet."""
+    position = _BIAS[product.producer.op_type] if product.producer else 0
+    closed = input_of(product, position + 1) or edit.attributes(product)["activation"]
+    return None if closed else position
+
+
+def _per_channel(product: Value, constant: Value) -> Array | None:
+    is_linear = product.producer is not None and product.producer.op_type.endswith("Linear")
+    return along_axis(constant, product, -1 if is_linear else 1)
+
+
+def _bias_of(product: Value, position: int) -> Array:
+    bias = input_of(product, position)
+    return np.zeros((), np.float32) if bias is None or bias.constant is None else bias.constant
+
+
+@rule(lambda constant: ops.any_of("Add", "Sub")(any_product(), constant))
+def absorb_bias(edit: Editor, product: Value, constant: Value) -> Replacement:
+    position, term = _open_bias(edit, product), _per_channel(product, constant)
+    if position is None or term is None:
+        return None
+    total = _bias_of(product, position) + (term if edit.root.op_type == "Add" else -term)
+    return changed(edit, product, {position: Value.of(total)})
+
+
+@rule(
+    lambda constant: ops.Mul(
+        fused.any_of("Linear", "Conv", "ConvTranspose")().named("product"), constant
+    )
+)
+def absorb_scale(edit: Editor, product: Value, constant: Value) -> Replacement:
+    factor, weight = _per_channel(product, constant), input_of(product, 1)
+    if factor is None or weight is None or weight.constant is None or not _open_bias(edit, product):
+        return None
+    # A shared weight would be stored twice.
+    if edit.readers(weight) > 1:
+        return None
+    axis = 0 if product.producer and product.producer.op_type == "Conv" else 1
+    if weight.constant.shape[axis] != len(factor):
+        return None
+    scaled = weight.constant * factor.reshape(-1, *[1] * (weight.constant.ndim - axis - 1))
+    return changed(edit, product, {1: Value.of(scaled), 2: Value.of(_bias_of(product, 2) * factor)})
+
+
+@rule(lambda residual: ops.Add(any_product(), residual))
+def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacement:
+    position, ours, theirs = _open_bias(edit, product), product.shape, residual.shape
+    if (
+        position is None
+        or not ours
+        or not theirs
+        or len(ours) != len(theirs)
+        or residual is product
+    ):
+        return None
+    # Two symbolic sizes are most likely equal; the operator is right either way.
+    pairs = zip(ours, theirs, strict=True)
+    if any(a != b and (isinstance(a, int) or isinstance(b, int)) for a, b in pairs):
+        return None
+    if not is_float32(residual) or (
+        product.producer and product.producer.op_type == "ConvTranspose"
+    ):
+        return None
+    return changed(edit, product, {position + 1: residual})
+
+
+@rule(lambda x: ops.Reshape(fused.Linear(ops.Reshape(x).named("rows")).named("product")))
+def skip_flattening(edit: Editor, x: Value, rows: Value, product: Value) -> Replacement:
+    """Gemm wants a matrix, but Linear takes any rank."""
+    result = edit.root.outputs[0].shape
+    if not x.shape or not rows.shape or not product.shape or not _open_bias(edit, product):
+        return None
+    if x.shape[-1] != rows.shape[-1] or result != (*x.shape[:-1], product.shape[-1]):
+        return None
+    return changed(edit, product, {0: x})
+
+
+@rule(lambda x: fused.Conv(ops.Pad(x).named("padded")))
+def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
+    result, rank = edit.root.outputs[0], x.rank
+    padding, own = edit.attributes(padded), edit.attributes(result)
+    amounts, value = input_of(padded, 1), input_of(padded, 2)
+    pads = padding.get("pads") if amounts is None else amounts.constant
+    if pads is None or not rank or len(pads) != 2 * rank or input_of(padded, 3):
+        return None
+    before, after = np.reshape(pads, (2, rank))
+    zeros = (
+        padding["mode"] == "constant"
+        and not padding.get("value")
+        and (not value or number(value) == 0)
+    )
+    if not zeros or min(pads) < 0 or before[:2].any() or after[:2].any():
+        return None
+    if own["auto_pad"] != "NOTSET" or len(own["pads"]) not in (0, 2 * rank - 4):
+        return None
+    total = np.concatenate([before[2:], after[2:]]) + (own["pads"] or 0)
+    return changed(edit, result, {0: x}, pads=tuple(total.tolist()))
+
+
+LOWERING = [matmul_to_linear, gemm_to_linear, convolution_to_fused]
+RULES = [
+    *LOWERING,
+    block_quantized_to_linear,
+    fuse_integer_linear,
+    batch_norm_to_affine,
+    absorb_bias,
+    absorb_scale,
+    absorb_residual,
+    skip_flattening,
+    absorb_padding,
+]

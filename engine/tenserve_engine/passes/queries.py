@@ -1,0 +1,55 @@
+"""Questions that rules ask about values."""
+
+import math
+
+import numpy as np
+
+from tenserve_engine.ir import Array, Value
+from tenserve_engine.ir.dtypes import FLOAT32
+
+
+def is_float32(*values: Value | None) -> bool:
+    return all(value is None or value.dtype == FLOAT32 for value in values)
+
+
+def input_of(value: Value, position: int) -> Value | None:
+    """An input of the node that produces `value`; None if it is skipped."""
+    inputs = value.producer.inputs if value.producer else []
+    return inputs[position] if position < len(inputs) else None
+
+
+def number(value: Value | None, beside: Value | None = None) -> float | None:
+    """A constant's one number, unless it is NaN or would add axes to the operand `beside` it."""
+    if value is None or value.constant is None or value.constant.size != 1:
+        return None
+    if value.dtype != FLOAT32 or (beside and value.constant.ndim > (beside.rank or 0)):
+        return None
+    item = float(value.constant.item())
+    return None if math.isnan(item) else item
+
+
+def is_about(given: float | None, expected: float) -> bool:
+    """Equal but for the rounding of a constant to float32."""
+    return given is not None and math.isclose(given, expected, rel_tol=2e-6)
+
+
+def along_axis(value: Value, tensor: Value, axis: int) -> Array | None:
+    """A finite constant that varies only along this axis of `tensor`, as a vector of its size."""
+    constant, shape = value.constant, tensor.shape
+    if constant is None or not shape or constant.ndim > len(shape) or value.dtype != FLOAT32:
+        return None
+    size = shape[axis]
+    aligned = (1,) * (len(shape) - constant.ndim) + constant.shape
+    if (
+        not isinstance(size, int)
+        or constant.size != aligned[axis]
+        or aligned[axis] not in (1, size)
+    ):
+        return None
+    return (
+        np.array(np.broadcast_to(constant.ravel(), size)) if np.isfinite(constant).all() else None
+    )
+
+
+def integers(*items: int) -> Value:
+    return Value.of(np.array(items, np.int64))

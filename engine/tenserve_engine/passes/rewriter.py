@@ -1,0 +1,212 @@
+"""Applies rules to a graph. Only this module edits a graph's links."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from tenserve_engine.analysis.shapes import infer_node
+from tenserve_engine.ir import Graph, Node, Value
+from tenserve_engine.ops import Registry
+from tenserve_engine.ops.registry import FUSED, NEWEST
+from tenserve_engine.passes.patterns import Kind, Pattern, kind_of
+
+Replacement: TypeAlias = Value | Sequence[Value | None] | None
+"""What takes the place of a node's outputs, or None to decline. Unread ones need nothing."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    kinds: frozenset[Kind] | None
+    """The operators that it applies to; None for all."""
+    apply: Callable[[Editor], Replacement]
+
+
+def rule(build: Callable[..., Pattern]) -> Callable[[Callable[..., Replacement]], Rule]:
+    """Declare a rule: a function of the editor and of the pattern's named values.
+
+    `build` gets a pattern that matches anything for each of its parameters. The rule is tried on
+    each way of matching in which nothing outside the match reads a value from inside it.
+    """
+    pattern = build(*(Pattern(name=name) for name in inspect.signature(build).parameters))
+
+    def declare(function: Callable[..., Replacement]) -> Rule:
+        def apply(edit: Editor) -> Replacement:
+            for values in edit.match(pattern, edit.root.outputs[0]):
+                if (replacement := edit.attempt(function, values)) is not None:
+                    return replacement
+            return None
+
+        return Rule(pattern.root_kinds(), apply)
+
+    return declare
+
+
+class Editor:
+    """One sweep over one graph, in order. Nodes that a rule adds are swept next."""
+
+    root: Node
+    """The node that a rule is asked about."""
+
+    def __init__(self, graph: Graph, operators: Registry) -> None:
+        self.graph, self.operators = graph, operators
+        self._exit = Node("", list(graph.outputs), [])
+        self._readers: defaultdict[Value, dict[Node, None]] = defaultdict(dict)
+        self._live: set[Node] = set()
+        self._added: list[Node] = []
+        for node in (*graph.nodes_needed_for(graph.outputs), self._exit):
+            self._link(node)
+
+    def readers(self, value: Value) -> int:
+        """How many nodes read it; being an output of the graph counts as one."""
+        return len(self._readers.get(value, ()))
+
+    def exists(self, value: Value) -> bool:
+        return value.producer is None or value.producer in self._live
+
+    def attributes(self, value: Value) -> dict[str, Any]:
+        """Those of the node that produces `value`, with defaults."""
+        assert value.producer is not None
+        return self.operators[value.producer].defaults | value.producer.attributes
+
+    def match(self, pattern: Pattern, value: Value) -> Iterator[dict[str, Value]]:
+        for bound in pattern.matches(value, {}):
+            inner = {v.producer for p, v in bound.items() if p.kinds and v.producer}
+            hidden = (v for node in inner if node is not value.producer for v in node.outputs)
+            if all(self._readers[v].keys() <= inner for v in hidden):
+                yield {p.name: v for p, v in bound.items() if p.name}
+
+    def peel(self, pattern: Pattern, value: Value) -> Iterator[dict[str, Value]]:
+        """Match further up from a value, if its one reader is about to be replaced."""
+        if self.readers(value) == 1:
+            yield from self.match(pattern, value)
+
+    def add(self, op_type: str, /, *inputs: Value | None, **attributes: Any) -> Value:
+        """The output of a new node of the standard's newest opset."""
+        return self.add_node(op_type, "", NEWEST, inputs, attributes)[0]
+
+    def fuse(self, op_type: str, /, *inputs: Value | None, **attributes: Any) -> Value:
+        return self.add_node(op_type, FUSED, 1, inputs, attributes)[0]
+
+    def add_node(
+        self,
+        op_type: str,
+        domain: str,
+        version: int,
+        inputs: Sequence[Value | None],
+        attributes: dict[str, Any],
+        outputs: int = 1,
+    ) -> list[Value]:
+        given = list(inputs)
+        while given and given[-1] is None:
+            given.pop()
+        node = Node(op_type, given, [Value() for _ in range(outputs)], attributes, version, domain)
+        node.origins = self.root.origins
+        infer_node(node, self.operators)
+        self._added.append(node)
+        return node.outputs
+
+    def inline(self, subgraph: Graph) -> list[Value]:
+        """Add the nodes of one of the root's subgraphs that has no inputs."""
+        outer = dict(zip(subgraph.captures, self.root.captures, strict=True))
+        for node in subgraph.nodes:
+            _substitute(node, outer)
+        self._added += subgraph.nodes
+        return [outer.get(value, value) for value in subgraph.outputs]
+
+    def attempt(
+        self, function: Callable[..., Replacement], values: dict[str, Value]
+    ) -> Replacement:
+        self._added.clear()
+        return function(self, **values)
+
+    def sweep(self, rules: Sequence[Rule], *, infers: bool = False) -> None:
+        """With `infers`, types follow the changes; without, replacements inherit them."""
+        pending, kept = deque(self.graph.nodes), []
+        by_kind: dict[Kind, list[Rule]] = {}
+        while pending:
+            self.root = node = pending.popleft()
+            if node not in self._live:
+                continue
+            if infers:
+                infer_node(node, self.operators)
+            if (kind := kind_of(node)) not in by_kind:
+                by_kind[kind] = [r for r in rules if r.kinds is None or kind in r.kinds]
+            for candidate in by_kind[kind]:
+                replacement = self.attempt(candidate.apply, {})
+                if replacement is not None and self._replace(replacement):
+                    pending.extendleft(reversed(self._added))
+                    break
+            else:
+                kept.append(node)
+        self.graph.nodes = [node for node in kept if node in self._live]
+        self.graph.outputs = self._exit.operands
+
+    def _replace(self, replacement: Value | Sequence[Value | None]) -> bool:
+        root, added = self.root, set(self._added)
+        given = [replacement] if isinstance(replacement, Value) else replacement
+        changes = {old: new for old, new in zip(root.outputs, given, strict=False) if new}
+        if any(self.readers(old) and old not in changes for old in root.outputs):
+            return False
+        for node in self._added:
+            self._link(node)
+        for old, new in changes.items():
+            if new.producer in added:
+                new.name, new.type = old.name, old.type if old.shape is not None else new.type
+            for reader in self._readers.pop(old, ()):
+                _substitute(reader, {old: new})
+                self._readers[new][reader] = None
+        inlined = bool(root.subgraphs)
+        removed = self._remove_unread([root, *self._added])
+        if self._added and not inlined:
+            # The last new node answers for all that it replaced, but for shape arithmetic.
+            work = [node for node in removed if node is root or node.outputs[0].elements is None]
+            origins = (origin for node in reversed(work) for origin in node.origins)
+            self._added[-1].origins = tuple(dict.fromkeys(origins))
+        return True
+
+    def _link(self, node: Node) -> None:
+        self._live.add(node)
+        for value in node.operands:
+            self._readers[value][node] = None
+
+    def _remove_unread(self, candidates: list[Node]) -> list[Node]:
+        removed, queue = [], deque(candidates)
+        while queue:
+            node = queue.popleft()
+            if node in self._live and not any(map(self.readers, node.outputs)):
+                self._live.remove(node)
+                removed.append(node)
+                for value in dict.fromkeys(node.operands):
+                    del self._readers[value][node]
+                    if not self._readers[value]:
+                        del self._readers[value]
+                        queue.extend([value.producer] if value.producer else [])
+                # A node and its outputs refer to each other; its weights need not wait for that.
+                node.inputs, node.captures = [], []
+        return removed
+
+
+def _substitute(node: Node, changes: dict[Value, Value]) -> None:
+    node.inputs = [value and changes.get(value, value) for value in node.inputs]
+    node.captures = [changes.get(value, value) for value in node.captures]
+
+
+def settle_captures(node: Node) -> None:
+    """Let a node's subgraphs read outer constants directly, and drop what none of them reads."""
+    graphs = node.subgraphs.values()
+    read = set()
+    for graph in graphs:
+        pairs = zip(graph.captures, node.captures, strict=True)
+        constants = {inner: outer for inner, outer in pairs if outer.constant is not None}
+        graph.outputs = [constants.get(value, value) for value in graph.outputs]
+        read.update(graph.outputs)
+        for inner in graph.nodes:
+            _substitute(inner, constants)
+            read.update(inner.operands)
+    kept = [i for i in range(len(node.captures)) if any(g.captures[i] in read for g in graphs)]
+    for owner in (node, *graphs):
+        owner.captures = [owner.captures[index] for index in kept]  # type: ignore[attr-defined]
