@@ -2,16 +2,21 @@
 
 import json
 import shlex
+import subprocess
+from contextlib import redirect_stderr, redirect_stdout
+from io import BytesIO, StringIO, TextIOWrapper
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
-from tenserve.cli import app
+from tenserve.cli import main
 from tenserve_engine import load
 from tests.support.hostile import HTML, OUTPUT, hostile_model
 from tests.support.oracle import assert_same, parse
+from tests.support.server import serving
 
 X, N = np.float32([[1, -2]]), np.int64([3])
 REQUEST = {"x": X.tolist(), "n": N.tolist()}
@@ -47,10 +52,17 @@ def folder(tmp_path, monkeypatch):
     np.save("pickled.npy", np.array([{}]))
 
 
-def tenserve(line, exit_code=0, stdin=None):
-    result = CliRunner().invoke(app, shlex.split(line), input=stdin, catch_exceptions=False)
-    assert result.exit_code == exit_code, result.output
-    return result
+def tenserve(line, exit_code=0, stdin=b""):
+    with (
+        patch("sys.argv", ["tenserve", *shlex.split(line)]),
+        patch("sys.stdin", TextIOWrapper(BytesIO(stdin))),
+        redirect_stdout(StringIO()) as stdout,
+        redirect_stderr(StringIO()) as stderr,
+        pytest.raises(SystemExit) as ending,
+    ):
+        main()
+    assert ending.value.code == exit_code, stderr.getvalue()
+    return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
 
 
 def words(text):
@@ -67,6 +79,17 @@ def test_inspect_shows_signature_metadata_and_verdict():
         "curl http://127.0.0.1:8000/v2/models/m/predict",
     ):
         assert part in text
+
+
+def test_the_curl_line_works():
+    rows_by_arguments = {"m.onnx": 1, "m.onnx --dim batch=500": 500, "hostile.onnx": 1}
+    with serving("m.onnx", "hostile.onnx") as server:
+        for arguments, rows in rows_by_arguments.items():
+            line = tenserve(f"inspect {arguments}").stdout.splitlines()[-1]
+            line = line.replace("http://127.0.0.1:8000", server.url)
+            answer = subprocess.check_output(line, shell=True, stderr=subprocess.DEVNULL)
+            (output,) = json.loads(answer)["outputs"].values()
+            assert np.shape(output) == (rows, 2)
 
 
 def test_inspect_describes_a_model_that_cannot_load():
@@ -181,7 +204,8 @@ def test_a_wrong_command_line_exits_with_2(line):
     ],
 )
 def test_names_stay_text(line, exit_code):
-    text = tenserve(line, exit_code).output
+    result = tenserve(line, exit_code)
+    text = result.stdout + result.stderr
     assert text.replace("\n", "").isprintable()
     assert HTML[:10] in text and "[bold]" in text
 
