@@ -176,6 +176,8 @@ def _check_subgraph(node: Node, name: str, subgraph: Graph) -> None:
             outputs += 1  # The condition.
         case "Scan" if node.version < 9:
             inputs -= 1  # The lengths of the sequences.
+        case "FlexAttention":
+            inputs = outputs = 1
     if (len(subgraph.inputs), len(subgraph.outputs)) != (inputs, outputs):
         raise OperatorError(
             f"its subgraph {name!r} must have {inputs} inputs and {outputs} outputs, "
