@@ -12,7 +12,6 @@ from tenserve_engine.ops.nn.attention.core import (
     Stage,
     as_bias,
     attend,
-    batch_first,
     first_keys,
     merge_heads,
     require_matching_heads,
@@ -84,6 +83,12 @@ def _grouped_shapes(site: Site) -> list[PartialShape | None]:
     return [(batch, tokens, heads * width), present, present, (batch, heads, tokens, total)]
 
 
+def _grouped_rows(site: Site, position: int, axis: int) -> int | None:
+    # Of a prompt's position ids, only the first sequence's first is read.
+    batched = position in (0, 1, 2, 3, 4, 5, 16) or (position == 10 and site.rank(10) == 4)
+    return 0 if batched and axis == 0 and not site.has(9) else None
+
+
 def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array:
     """Each sequence's cached entries, then its new ones, then zeros."""
     batch, heads, count, width = new.shape
@@ -111,7 +116,7 @@ def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array
     domain=MICROSOFT,
     shape=_grouped_shapes,
     dtype=input_dtype,
-    rows=batch_first(0, 1, 2, 3, 4, 5, 9, 16, masks=[10]),
+    rows=_grouped_rows,
 )
 class GroupQueryAttention:
     def __init__(
@@ -195,8 +200,11 @@ class GroupQueryAttention:
         if self.rotates:
             if cos is None or sin is None:
                 raise OperatorError("do_rotary needs cos_cache and sin_cache")
-            own = offsets[:, None] + np.arange(tokens)
-            cos, sin = angles_at(own if ids is None else _positions(ids, batch, tokens), cos, sin)
+            positions = offsets[:, None] + np.arange(tokens)
+            if ids is not None:
+                is_prompt = total == tokens and query_lengths is None
+                positions = _positions(ids.ravel()[:1] if is_prompt else ids, batch, tokens)
+            cos, sin = angles_at(positions, cos, sin)
             query = rotated(query, cos, sin, interleaved=self.interleaved)
             key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
         starts = offsets if key.shape[2] else lengths
@@ -222,6 +230,7 @@ class GroupQueryAttention:
             sinks=self.sinks if sinks is None else widened(sinks),
             observe=self.observe,
         )
+        scores[scores == -np.inf] = 0
         return merge_heads(y), key, value, scores
 
     def _heads(self, query: Array, key: Array | None, value: Array | None) -> Sequence[Array]:

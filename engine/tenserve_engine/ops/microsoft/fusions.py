@@ -8,11 +8,11 @@ from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ops import rows
 from tenserve_engine.ops.microsoft.quantized_products import gemm_shape
 from tenserve_engine.ops.nn.activations import named_activation
-from tenserve_engine.ops.nn.attention.core import batch_first
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.normalization import layer_normalization, rms_normalization
-from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
+from tenserve_engine.ops.nn.operands import require_axes, require_shape
 from tenserve_engine.ops.nn.quantized.products import product_shape
+from tenserve_engine.ops.nn.rules import batch_first
 from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, op
 from tenserve_engine.ops.rules import input_dtype, like_input
@@ -219,53 +219,3 @@ def skip_rms_normalization(
     y, inverse = rms_normalization(total, widened(gamma), epsilon=epsilon, output_count=2)
     mean = np.zeros_like(inverse)
     return y.astype(x.dtype, copy=False), mean, inverse, total.astype(x.dtype, copy=False)
-
-
-def _embedding_shapes(site: Site) -> list[PartialShape | None]:
-    shape = (*site.shape(0), site.shape(2)[1])
-    return [shape, shape[:1], shape]
-
-
-def _looked_up(name: str, ids: Array, table: Array, width: int) -> Array:
-    require_shape(f"the table for {name}", table, *table.shape[:1], width)
-    require_within(name, ids, 0, len(table) - 1)
-    return widened(table[ids])
-
-
-@op(
-    "EmbedLayerNormalization",
-    domain=MICROSOFT,
-    shape=_embedding_shapes,
-    dtype=lambda site: [site.dtype(2), dtypes.INT32, site.dtype(2)],
-    rows=batch_first(0, 1, 7, 8),
-)
-def embed_layer_normalization(
-    ids: Array,
-    segment_ids: Array | None,
-    words: Array,
-    positions: Array,
-    segments: Array | None,
-    gamma: Array,
-    beta: Array,
-    mask: Array | None = None,
-    position_ids: Array | None = None,
-    /,
-    *,
-    epsilon: float = 1e-12,
-    mask_index_type: int = 1,
-) -> tuple[Array, ...]:
-    """`mask_index_type` only says whether the second output is used."""
-    require_axes("input_ids", ids, 2)
-    position_ids = np.arange(ids.shape[1]) if position_ids is None else position_ids
-    require_broadcast_to(position_ids, ids.shape, "position_ids")
-    total = _looked_up("input_ids", ids, words, gamma.size)
-    total += _looked_up("position_ids", position_ids, positions, gamma.size)
-    if segment_ids is not None and segments is not None:
-        require_shape("segment_ids", segment_ids, *ids.shape)
-        total += _looked_up("segment_ids", segment_ids, segments, gamma.size)
-    lengths = np.zeros(len(ids), np.int32)
-    if mask is not None:
-        require_shape("the mask", mask, *ids.shape)
-        lengths = (mask == 1).sum(1, np.int32)
-    (y,) = layer_normalization(total, gamma, beta, epsilon=epsilon)
-    return y.astype(words.dtype, copy=False), lengths, total.astype(words.dtype, copy=False)

@@ -19,14 +19,14 @@ from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
 
 _State: TypeAlias = tuple[Array, ...]
-_Step: TypeAlias = Callable[[Array, _State], _State]
+Step: TypeAlias = Callable[[Array, _State], _State]
 """From a step's projected input, which it may overwrite, and the state, to the next state."""
 
 
-def _recurrent_shapes(site: Site) -> list[PartialShape | None]:
-    directions, _, hidden = site.shape(2)
+def recurrent_shapes(site: Site, hidden_axis: int = 2) -> list[PartialShape | None]:
+    directions, hidden = site.shape(2)[0], site.shape(2)[hidden_axis]
     first, second, _ = site.shape(0)
-    if site["layout"]:
+    if site.attributes.get("layout"):
         return [(first, second, directions, hidden), *[(first, directions, hidden)] * 2]
     return [(first, directions, second, hidden), *[(directions, second, hidden)] * 2]
 
@@ -60,8 +60,8 @@ class _Recurrent(ABC):
 
     @abstractmethod
     def _step(
-        self, recurrence: Array, bias: Array, extra: Array | None, activations: list[Activation]
-    ) -> tuple[_Step, Array]:
+        self, recurrence: Array, bias: Array, peepholes: Array | None, activations: list[Activation]
+    ) -> tuple[Step, Array]:
         """One direction's step, and the part of its two biases that can be added beforehand."""
 
     def _clipped(self, gates: Array) -> Array:
@@ -100,7 +100,7 @@ class _Recurrent(ABC):
             step, offset = self._step(
                 widened(recurrence[d]).T,
                 bias[d].reshape(2, width),
-                None if peepholes is None else widened(peepholes[d]),
+                None if peepholes is None else widened(peepholes[d, None]),
                 self.activations[d],
             )
             projected = (flat @ widened(weight[d]).T).reshape(steps, batch, width)
@@ -139,7 +139,7 @@ def _live_steps(lengths: Array | None, steps: int, batch: int) -> Array | None:
     return None if (lengths == steps).all() else (np.arange(steps)[:, None] < lengths)[..., None]
 
 
-@op("RNN", since=7, shape=_recurrent_shapes, rows=_recurrent_rows)
+@op("RNN", since=7, shape=recurrent_shapes, rows=_recurrent_rows)
 class RNN(_Recurrent):
     gates = 1
     default_activations = ("Tanh",)
@@ -149,7 +149,7 @@ class RNN(_Recurrent):
         *,
         activation_alpha: tuple[float, ...] = (),
         activation_beta: tuple[float, ...] = (),
-        activations: tuple[str, ...] = (),
+        activations: tuple[str, ...] = ("Tanh", "Tanh"),
         clip: float | None = None,
         direction: str = "forward",
         hidden_size: int | None = None,
@@ -170,8 +170,8 @@ class RNN(_Recurrent):
         return self._run(x, weight, recurrence, bias, lengths, [hidden])
 
     def _step(
-        self, recurrence: Array, bias: Array, extra: Array | None, activations: list[Activation]
-    ) -> tuple[_Step, Array]:
+        self, recurrence: Array, bias: Array, peepholes: Array | None, activations: list[Activation]
+    ) -> tuple[Step, Array]:
         def step(projected: Array, state: _State) -> _State:
             projected += state[0] @ recurrence
             return (activations[0](self._clipped(projected)),)
@@ -179,7 +179,7 @@ class RNN(_Recurrent):
         return step, bias[0] + bias[1]
 
 
-@op("GRU", since=7, shape=_recurrent_shapes, rows=_recurrent_rows)
+@op("GRU", since=7, shape=recurrent_shapes, rows=_recurrent_rows)
 class GRU(RNN):
     gates = 3
     default_activations = ("Sigmoid", "Tanh")
@@ -200,8 +200,8 @@ class GRU(RNN):
         self.linear_before_reset = bool(linear_before_reset)
 
     def _step(
-        self, recurrence: Array, bias: Array, extra: Array | None, activations: list[Activation]
-    ) -> tuple[_Step, Array]:
+        self, recurrence: Array, bias: Array, peepholes: Array | None, activations: list[Activation]
+    ) -> tuple[Step, Array]:
         gate, squash = activations
         n = len(recurrence)
         offset = bias[0] + bias[1]
@@ -224,7 +224,7 @@ class GRU(RNN):
         return step, offset
 
 
-@op("LSTM", since=7, shape=_recurrent_shapes, rows=_recurrent_rows)
+@op("LSTM", since=7, shape=recurrent_shapes, rows=_recurrent_rows)
 class LSTM(_Recurrent):
     gates = 4
     default_activations = ("Sigmoid", "Tanh", "Tanh")
@@ -259,12 +259,11 @@ class LSTM(_Recurrent):
         return self._run(x, weight, recurrence, bias, lengths, [hidden, cell], peepholes)
 
     def _step(
-        self, recurrence: Array, bias: Array, extra: Array | None, activations: list[Activation]
-    ) -> tuple[_Step, Array]:
+        self, recurrence: Array, bias: Array, peepholes: Array | None, activations: list[Activation]
+    ) -> tuple[Step, Array]:
         gate, squash, emit = activations
         n = len(recurrence)
         into, out, forget, fresh = (np.s_[:, i * n : (i + 1) * n] for i in range(4))
-        peepholes = None if extra is None else extra[None]
 
         def step(projected: Array, state: _State) -> _State:
             hidden, cell = state

@@ -31,7 +31,12 @@ def softmax(x: Array, /, *, axis: int = -1) -> Array:
 @op("LogSoftmax", since=13, shape=like_input, rows=rows.all_but("axis"))
 def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
     shifted = _below_largest(x, axis)
-    shifted -= np.log(np.add.reduce(np.exp(shifted), axis, keepdims=True))
+    # The largest term is 1. Leaving it out keeps a log-probability near 0 from rounding to 0.
+    largest = shifted == 0
+    others = np.exp(shifted)
+    others -= largest
+    ties = np.add.reduce(largest, axis, shifted.dtype, keepdims=True) - 1
+    shifted -= np.log1p(np.add.reduce(others, axis, keepdims=True) + ties)
     return shifted.astype(x.dtype, copy=False)
 
 

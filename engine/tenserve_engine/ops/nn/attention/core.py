@@ -11,8 +11,6 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.convolution import runs
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
-from tenserve_engine.ops.registry import RowsRule
-from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
 from tenserve_engine.ops.tensor.precision import widened
 
@@ -169,13 +167,3 @@ def _stages(
         total += np.exp(sinks[:, None, None] - largest)
     scores /= total
     yield Stage.NORMALIZED
-
-
-def batch_first(*positions: int, masks: Sequence[int] = ()) -> RowsRule:
-    """Axis 0 of these inputs is the batch, as is that of a mask with all four axes."""
-
-    def rule(site: Site, position: int, axis: int) -> int | None:
-        batched = position in positions or (position in masks and site.rank(position) == 4)
-        return 0 if batched and axis == 0 else None
-
-    return rule

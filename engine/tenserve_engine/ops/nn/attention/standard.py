@@ -13,7 +13,6 @@ from tenserve_engine.ops.nn.attention.core import (
     after_past,
     as_bias,
     attend,
-    batch_first,
     first_keys,
     merge_heads,
     per_head_product,
@@ -22,6 +21,7 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
+from tenserve_engine.ops.nn.rules import batch_first
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import Body, PartialShape, op
 from tenserve_engine.ops.site import Site

@@ -15,6 +15,8 @@ from tenserve_engine.ops.tensor.operands import require_choice
 
 _BLOCK_ELEMENTS = 1 << 17
 _LONGEST_CACHED_AXIS = 8192
+# A coordinate this near to halfway between two pixels is there, but for rounding.
+_TIE = 1e-6
 
 
 class Stretch(NamedTuple):
@@ -50,8 +52,8 @@ _COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {
 }
 
 _ROUNDINGS: dict[str, Callable[[Array], Array]] = {
-    "round_prefer_floor": lambda source: np.ceil(source - 0.5),
-    "round_prefer_ceil": lambda source: np.floor(source + 0.5),
+    "round_prefer_floor": lambda source: np.ceil(source - 0.5 - _TIE),
+    "round_prefer_ceil": lambda source: np.floor(source + 0.5 + _TIE),
     "floor": np.floor,
     "ceil": np.ceil,
 }

@@ -11,6 +11,7 @@ from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ops import budget, rows
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, runs, with_bias
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
+from tenserve_engine.ops.nn.rules import batch_first
 from tenserve_engine.ops.nn.vision.resampling import cubic_weight
 from tenserve_engine.ops.nn.windows import Geometry, Ints
 from tenserve_engine.ops.registry import op
@@ -84,12 +85,11 @@ class _Sampler(NamedTuple):
         return index.clip(0, size - 1) * step
 
 
-@op(
-    "GridSample",
-    since=16,
-    shape=lambda site: (*site.shape(0)[:2], *site.shape(1)[1:-1]),
-    rows=lambda site, position, axis: 0 if axis == 0 else None,
-)
+def _sampled_shape(site: Site) -> Shape:
+    return *site.shape(0)[:2], *site.shape(1)[1:-1]
+
+
+@op("GridSample", since=20, shape=_sampled_shape, rows=batch_first(0, 1))
 def grid_sample(
     x: Array,
     grid: Array,
@@ -113,6 +113,20 @@ def grid_sample(
     return np.moveaxis(y.reshape(*grid.shape[:-1], x.shape[1]), -1, 1).astype(x.dtype, copy=False)
 
 
+@op("GridSample", since=16, until=19, shape=_sampled_shape, rows=batch_first(0, 1))
+def grid_sample_2d(
+    x: Array,
+    grid: Array,
+    /,
+    *,
+    align_corners: int = 0,
+    mode: str = "bilinear",
+    padding_mode: str = "zeros",
+) -> Array:
+    """The modes had other names."""
+    return grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
+
+
 def _affine_shape(site: Site) -> Shape:
     _, _, *sizes = site.dims(1)
     return site.shape(0)[0], *sizes, len(sizes)
@@ -133,12 +147,7 @@ def affine_grid(theta: Array, size: Array, /, *, align_corners: int = 0) -> Arra
     return grid.astype(theta.dtype, copy=False)
 
 
-@op(
-    "DeformConv",
-    since=19,
-    shape=convolved_shape,
-    rows=lambda site, position, axis: 0 if position in (0, 2, 4) and axis == 0 else None,
-)
+@op("DeformConv", since=19, shape=convolved_shape, rows=batch_first(0, 2, 4))
 def deform_conv(
     x: Array,
     weight: Array,
