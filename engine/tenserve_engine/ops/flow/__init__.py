@@ -1,0 +1,1 @@
+"""Control flow, and the sequences and optionals that it passes around."""

@@ -1,0 +1,1 @@
+"""The `ai.onnx.ml` domain: classical machine learning, as its converters write it."""

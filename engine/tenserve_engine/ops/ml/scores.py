@@ -1,0 +1,69 @@
+"""The transforms that follow a model's raw scores.
+
+The standard only names them, so they are what ONNX Runtime does, which converters write for.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
+from tenserve_engine.ir import Array
+
+Transform = Callable[[Array], Array]
+
+_WINITZKI = 0.147
+_NEGLIGIBLE = 1e-7
+
+
+def unchanged(scores: Array) -> Array:
+    return scores
+
+
+def logistic(scores: Array) -> Array:
+    result: Array = 1 / (1 + np.exp(-scores))
+    return result
+
+
+def _softmax(scores: Array) -> Array:
+    weights: Array = np.exp(scores - scores.max(1, keepdims=True))
+    weights /= weights.sum(1, keepdims=True)
+    return weights
+
+
+def _softmax_of_nonzero(scores: Array) -> Array:
+    return _softmax(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
+
+
+def probit(scores: Array) -> Array:
+    """With Winitzki's approximation of the inverse error function."""
+    centred = 2 * scores.astype(np.float64) - 1
+    log = np.log1p(-centred * centred)
+    middle = 2 / (np.pi * _WINITZKI) + log / 2
+    squared = np.sqrt(middle * middle - log / _WINITZKI) - middle
+    result: Array = np.copysign(np.sqrt(2 * squared), centred).astype(scores.dtype)
+    return result
+
+
+TRANSFORMS: dict[str, Transform] = {
+    "NONE": unchanged,
+    "SOFTMAX": _softmax,
+    "LOGISTIC": logistic,
+    "SOFTMAX_ZERO": _softmax_of_nonzero,
+    "PROBIT": probit,
+}
+"""In the order in which TreeEnsemble numbers them."""
+
+
+def transform_named(name: str, columns: int) -> Transform:
+    """PROBIT is the only transform that applies to a lone score."""
+    if name not in TRANSFORMS:
+        raise OperatorError(f"post_transform must be one of {', '.join(TRANSFORMS)}, not {name!r}")
+    return TRANSFORMS[name] if columns > 1 or name == "PROBIT" else unchanged
+
+
+def both_classes(score: Array, transform: Transform, *, is_probability: bool) -> Array:
+    """Two columns from a binary classifier's one, which scores the second class."""
+    other = 1 - score if is_probability and transform is not logistic else -score
+    scores = np.concatenate([other, score], 1)
+    return transform(scores) if transform in (logistic, probit) else scores

@@ -1,0 +1,1 @@
+"""Operators on text, which is held as object arrays of `str`."""
