@@ -69,23 +69,29 @@ class ModelLimits(BaseModel):
 
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False, defer_build=True)
 
-    batching: bool = Field(True, description="Merge requests where that is proved safe.")
-    max_batch_size: int = Field(1024, ge=1, description="Most rows in one run.")
+    batching: bool = Field(default=True, description="Merge requests where that is proved safe.")
+    max_batch_size: int = Field(default=1024, ge=1, description="Most rows in one run.")
     max_batch_ms: float = Field(
-        200, gt=0, description="Keep batches small enough to run in about this time."
+        default=200, gt=0, description="Keep batches small enough to run in about this time."
     )
-    batch_delay_ms: float = Field(0, ge=0, description="Wait this long for a batch to fill.")
-    max_queue_size: int = Field(1024, ge=1, description="Most requests waiting for one model.")
+    batch_delay_ms: float = Field(
+        default=0, ge=0, description="Wait this long for a batch to fill."
+    )
+    max_queue_size: int = Field(
+        default=1024, ge=1, description="Most requests waiting for one model."
+    )
     max_queue_ms: float = Field(
-        1500, gt=0, description="Past 64 waiting requests, refuse any that would wait longer."
+        default=1500,
+        gt=0,
+        description="Past 64 waiting requests, refuse any that would wait longer.",
     )
-    run_timeout: float = Field(60, gt=0, description="Seconds that one run may take.")
+    run_timeout: float = Field(default=60, gt=0, description="Seconds that one run may take.")
     max_run_memory: _Size = Field(
         default_factory=lambda: _quarter_of_memory(4096 * _MIB),
         description="Memory that one run may use: a quarter of what there is, up to 4 GiB.",
     )
     max_output_size: _Size = Field(
-        ByteSize(256 * _MIB), description="Largest total of one request's output tensors."
+        default=ByteSize(256 * _MIB), description="Largest total of one request's output tensors."
     )
 
 
@@ -96,60 +102,76 @@ class Settings(BaseSettings, ModelLimits):
         env_prefix="TENSERVE_", env_ignore_empty=True, hide_input_in_errors=True, frozen=True
     )
 
-    models: _Names = Field([], description="Files, folders or hf:// addresses, or NAME=PATH.")
-    default_models: Path | None = Field(
-        None, description="The folder to serve when no path is given, if it holds any model."
+    models: _Names = Field(
+        default=[], description="Files, folders or hf:// addresses, or NAME=PATH."
     )
-    watch: bool = Field(False, description="Load models when their files appear or change.")
-    watch_interval: float = Field(1, gt=0, description="Seconds between looks at the files.")
+    default_models: Path | None = Field(
+        default=None,
+        description="The folder to serve when no path is given, if it holds any model.",
+    )
+    watch: bool = Field(default=False, description="Load models when their files appear or change.")
+    watch_interval: float = Field(
+        default=1, gt=0, description="Seconds between looks at the files."
+    )
     frozen_reason: str | None = Field(
-        None, description="Turn load and unload off, and give callers this reason."
+        default=None, description="Turn load and unload off, and give callers this reason."
     )
     snapshot: bool = Field(
-        True, description="Serve a copy of each file, so that changing the file does no harm."
+        default=True,
+        description="Serve a copy of each file, so that changing the file does no harm.",
     )
     cache_dir: Path | None = Field(
-        None, description="Where snapshots, prepared weights and compiled kernels are kept."
+        default=None, description="Where snapshots, prepared weights and compiled kernels are kept."
     )
-    allowed_ops: _Names = Field([], description="Load only models made of these operators.")
-    threads: int | None = Field(None, ge=1, description="Threads for inference: by default, all.")
+    allowed_ops: _Names = Field(default=[], description="Load only models made of these operators.")
+    threads: int | None = Field(
+        default=None, ge=1, description="Threads for inference: by default, all."
+    )
 
-    host: str = Field("127.0.0.1", min_length=1, description="The address to listen on.")
-    port: int = Field(8000, ge=0, le=65535, description="The port; 0 takes any free one.")
-    ssl_certfile: FilePath | None = Field(None, description="Serve HTTPS with this certificate.")
-    ssl_keyfile: FilePath | None = Field(None, description="The certificate's private key.")
+    host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
+    port: int = Field(default=8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    ssl_certfile: FilePath | None = Field(
+        default=None, description="Serve HTTPS with this certificate."
+    )
+    ssl_keyfile: FilePath | None = Field(default=None, description="The certificate's private key.")
     ssl_ca_certs: FilePath | None = Field(
-        None, description="Require client certificates that these authorities signed."
+        default=None, description="Require client certificates that these authorities signed."
     )
-    api_key: _Key | None = Field(None, description="The key for inference and metadata.")
+    api_key: _Key | None = Field(default=None, description="The key for inference and metadata.")
     admin_key: _Key | None = Field(
-        None, description="The key for load, unload, weights and intermediate values."
+        default=None, description="The key for load, unload, weights and intermediate values."
     )
-    cors_origins: _Names = Field([], description="Web origins that may call the server, or *.")
+    cors_origins: _Names = Field(
+        default=[], description="Web origins that may call the server, or *."
+    )
 
     max_body_size: _Size = Field(
-        ByteSize(64 * _MIB), description="Largest request body, before and after gzip."
+        default=ByteSize(64 * _MIB), description="Largest request body, before and after gzip."
     )
     max_pending_bytes: _Size = Field(
         default_factory=lambda: _quarter_of_memory(512 * _MIB),
         description="Memory for all requests in progress: a quarter of it, up to 512 MiB.",
     )
-    max_json_depth: int = Field(64, ge=4, le=256, description="Deepest nesting in a JSON body.")
+    max_json_depth: int = Field(
+        default=64, ge=4, le=256, description="Deepest nesting in a JSON body."
+    )
     read_timeout: float = Field(
-        30, gt=0, description="Seconds that a client has to send its headers, and its body."
+        default=30, gt=0, description="Seconds that a client has to send its headers, and its body."
     )
     shutdown_delay: float = Field(
-        0, ge=0, description="Seconds to keep serving, though not ready, after SIGTERM."
+        default=0, ge=0, description="Seconds to keep serving, though not ready, after SIGTERM."
     )
     grace_period: float = Field(
-        25, ge=0, description="Seconds that admitted requests have to finish at shutdown."
+        default=25, ge=0, description="Seconds that admitted requests have to finish at shutdown."
     )
 
     log_level: Literal["debug", "info", "warning", "error"] = Field(
-        "info", description="The least severe level to log."
+        default="info", description="The least severe level to log."
     )
-    log_format: Literal["text", "json"] = Field("text", description="The form of log lines.")
-    access_log: bool = Field(False, description="Log every request.")
+    log_format: Literal["text", "json"] = Field(
+        default="text", description="The form of log lines."
+    )
+    access_log: bool = Field(default=False, description="Log every request.")
 
 
 def explain(error: ValidationError) -> str:

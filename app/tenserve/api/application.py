@@ -16,7 +16,7 @@ from importlib import import_module
 from tenserve.api.access import Access
 from tenserve.api.exchange import JSON, Exchange, Intake, Message, Receive, Reply, Send
 from tenserve.api.inference import FORMS, Inference
-from tenserve.errors import BadKey, ServiceError, Unavailable, WrongMethod
+from tenserve.errors import BadKey, NotFound, ServiceError, Unavailable, WrongMethod
 from tenserve.serving.repository import Repository
 from tenserve.serving.scheduler import Scheduler
 from tenserve.settings import Settings
@@ -138,9 +138,14 @@ class Application:
             if not self.repository.ready:
                 raise Unavailable("the models are still loading")
             return await exchange.reply(Reply(b'{"ready":true,"live":true}'))
-        model = self.repository.get(name, version)
         if form is None:
+            try:
+                self.repository.get(name, version)
+            except NotFound:
+                # This route is open, and the reason may name files.
+                raise NotFound(f"model {name!r:.200} is not served") from None
             return await exchange.reply(Reply(write_json({"name": name, "ready": True})))
+        model = self.repository.get(name, version)
         self.requests_in_flight += 1
         try:
             await exchange.reply(await self._inference.answer(exchange, model, form))

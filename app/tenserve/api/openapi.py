@@ -85,7 +85,7 @@ def document(routes: FastAPI, service: Application) -> Json:
         "bearer": {"type": "http", "scheme": "bearer"},
         "header": {"type": "apiKey", "in": "header", "name": "X-API-Key"},
     }
-    keys = [{name: []} for name in components["securitySchemes"]]
+    keys: list[Json] = [{name: []} for name in components["securitySchemes"]]
     result["security"] = keys if service.settings.api_key else [{}, *keys]
     return result
 

@@ -38,7 +38,9 @@ class _Connection(HttpToolsProtocol):
         if self.scope is not None and "path" not in self.scope:
             self._head_bytes = self._head_bytes + len(data) if self.scope is scope else 0
             if self._head_bytes > _MAX_HEAD_BYTES:
-                self.send_400_response(f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes")
+                message = f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes"
+                _log.warning(message)
+                self.send_400_response(message)
 
     def send_400_response(self, msg: str) -> None:
         body = write_json({"error": msg})

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from dataclasses import dataclass, field
 from typing import Any
@@ -99,8 +100,9 @@ class ServedModel:
         config, head = self.config, self.queue[0]
         fitting = self.costs.rows_within((head.form, head.call.outputs), config.max_batch_ms / 1000)
         rows = _FIRST_BATCH_ROWS if fitting is None else max(fitting, _MIN_BATCH_ROWS)
-        if config.batch_delay_ms and fitting is None:
-            rows = config.max_batch_size
+        if config.batch_delay_ms:
+            # Whoever sets a delay wants large batches from the start.
+            rows, max_requests = config.max_batch_size if fitting is None else rows, sys.maxsize
         rows = min(rows, config.max_batch_size)
         batch = next_batch(self.queue, rows, max_requests)
         may_grow = head.divisible and batch.rows < rows and len(batch.pieces) < max_requests

@@ -93,7 +93,7 @@ class Repository:
             return entries[-1].model
         if any(entry.loading for entry in entries):
             raise Unavailable(f"model {name!r} is still loading")
-        raise NotFound(f"model {name!r} is not loaded; the repository's index says why")
+        raise NotFound(f"model {name!r} is unavailable: {entries[-1].reason}")
 
     def versions(self, name: str | None = None) -> Iterator[tuple[str, int, Version]]:
         for known in sorted(self._versions) if name is None else [name]:

@@ -45,5 +45,5 @@ def integer_range(dtype: DType) -> range | None:
     """The values of an integer type, the narrow ones included; None for any other type."""
     if not dtype.name.startswith(("int", "uint")):
         return None
-    limits = ml_dtypes.iinfo(dtype)
+    limits = ml_dtypes.iinfo(dtype)  # type: ignore[no-untyped-call]
     return range(int(limits.min), int(limits.max) + 1)

@@ -1,0 +1,78 @@
+"""Starts servers on loopback, and reads what they use from /proc."""
+
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+
+HOST = "127.0.0.1"
+
+
+@dataclass
+class Running:
+    pid: int
+    port: int
+
+    @property
+    def url(self) -> str:
+        return f"http://{HOST}:{self.port}"
+
+    def cpu_seconds(self) -> float:
+        """Of the process and its living children."""
+        ticks = 0
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                fields = stat.read_text().rpartition(")")[2].split()
+                if self.pid in (int(stat.parent.name), int(fields[1])):
+                    ticks += int(fields[11]) + int(fields[12])
+        return ticks / os.sysconf("SC_CLK_TCK")
+
+    def resident_mib(self) -> float:
+        pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
+        return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
+
+    def count(self, what: str) -> int:
+        """Of `maps`, `task` or `fd`."""
+        path = Path(f"/proc/{self.pid}/{what}")
+        return len(list(path.iterdir()) if path.is_dir() else path.read_text().splitlines())
+
+
+@contextmanager
+def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Running]:
+    """Start a server and wait until it is ready. PORT in the command stands for a free port."""
+    with socket.create_server((HOST, 0)) as probe:
+        port = probe.getsockname()[1]
+    arguments = [str(port if word == "PORT" else word) for word in command]
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}
+    with tempfile.NamedTemporaryFile() as log:
+        process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment)
+        server = Running(process.pid, port)
+        try:
+            while not _is_ready(server):
+                if process.poll() is not None:
+                    raise SystemExit(f"{arguments[0]} exited:\n{Path(log.name).read_text()}")
+                time.sleep(0.1)
+            yield server
+        finally:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(40)
+            process.kill()
+
+
+def tenserve(*arguments: object) -> AbstractContextManager[Running]:
+    return running([sys.executable, "-m", "tenserve", "serve", "--port", "PORT", *arguments])
+
+
+def _is_ready(server: Running) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{server.url}/v2/health/ready", trust_env=False).status_code == 200
+    return False

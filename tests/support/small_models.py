@@ -1,0 +1,125 @@
+"""Small models that show one behaviour of the server each, and ways to call them."""
+
+import json
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import numpy as np
+import onnx
+from onnx import helper
+
+from tenserve.wire.datatypes import DTYPES
+from tests.support.oracle import parse
+from tests.support.server import PATIENCE
+
+FOREVER = 2**60
+_ML = {"ai.onnx.ml": 3}
+
+
+def scaling(factor, padding=0):
+    """Both outputs are `factor` times the input, each by its own weight. `padding` is in bytes."""
+    weight = np.eye(3, dtype=np.float32) * factor
+    return parse(
+        "g (float[n, 3] x) => (float[n, 3] y, float[n, 3] z)"
+        "{ inner = MatMul(x, w) y = Identity(inner) z = MatMul(x, v) }",
+        w=weight,
+        v=weight.copy(),
+        unused=np.zeros(padding, np.uint8),
+    )
+
+
+def echo(datatype):
+    code = helper.np_dtype_to_tensor_dtype(DTYPES[datatype])
+    kind = onnx.TensorProto.DataType.Name(code).lower()
+    return parse(f"g ({kind}[n, m] x) => ({kind}[n, m] y) {{ y = Identity(x) }}")
+
+
+MODELS = {
+    **{f"echo-{datatype}": echo(datatype) for datatype in DTYPES},
+    "double": scaling(2),
+    "embed": parse(
+        "g (int64[n, t] ids) => (float[n, t] y) { [lookup] y = Gather(table, ids) }",
+        table=np.arange(10, dtype=np.float32) * 10,
+    ),
+    "scale": parse("g (float[n, 2] x, float by) => (float[n, 2] y) { y = Mul(x, by) }"),
+    "root": parse("g (float[n] x) => (float[n] y) { [root] r = Sqrt(x) y = Neg(r) }"),
+    "count": parse(
+        """g (int64 steps) => (int64 total) {
+            [spin] total = Loop(steps, yes, zero) <body = b (int64 i, bool go, int64 sum)
+                => (bool again, int64 more) { again = Identity(go) more = Add(sum, one) }>
+        }""",
+        yes=np.array(True),
+        zero=np.int64(0),
+        one=np.int64(1),
+    ),
+    "grow": parse(
+        "g (int64[2] shape) => (float[a, b] y) { [grow] e = Expand(one, shape) y = Exp(e) }",
+        one=np.float32(1),
+    ),
+    "zip": parse(
+        "g (float[n, 2] x) => (seq(map(string, float)) y)"
+        '{ y = ai.onnx.ml.ZipMap<classlabels_strings = ["no", "yes"]>(x) }',
+        domains=_ML,
+    ),
+    "vectorize": parse(
+        "g (map(string, float) x) => (float[1, 2] y)"
+        '{ y = ai.onnx.ml.DictVectorizer<string_vocabulary = ["a", "b"]>(x) }',
+        domains=_ML,
+    ),
+    "sequence": parse(
+        "g (seq(float[m]) x) => (seq(float[m]) y, int64 length)"
+        "{ y = Identity(x) length = SequenceLength(x) }"
+    ),
+    "optional": parse(
+        "g (optional(float[2]) x) => (bool given) { given = OptionalHasElement(x) }", opset=18
+    ),
+}
+
+
+def write_models(folder, *names):
+    for name in names or MODELS:
+        (folder / f"{name}.onnx").write_bytes(MODELS[name])
+    return folder
+
+
+def predict(server, model, inputs, headers=None, **rest):
+    """`json.dumps`, unlike httpx, writes NaN."""
+    body = json.dumps({"inputs": inputs, **rest}, default=lambda array: array.tolist())
+    return server.http.post(f"/v2/models/{model}/predict", content=body, headers=headers)
+
+
+def at_once(function, arguments):
+    with ThreadPoolExecutor(len(arguments)) as pool:
+        return list(pool.map(function, arguments))
+
+
+def statistics(server, model):
+    return server.http.get(f"/v2/models/{model}/stats").json()["model_stats"][-1]
+
+
+def connect(server):
+    host, port = server.address.split(":")
+    return socket.create_connection((host, int(port)), PATIENCE)
+
+
+@contextmanager
+def pending(server, model, inputs, **rest):
+    """A request whose caller waits until the block ends, or closes the socket."""
+    body = json.dumps({"inputs": inputs, **rest}).encode()
+    head = f"POST /v2/models/{model}/predict HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
+    with connect(server) as caller:
+        caller.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
+        yield caller
+
+
+def read_reply(caller):
+    """The status and the JSON, from a connection that the server then closes."""
+    with caller.makefile("rb") as stream:
+        head, _, body = stream.read().partition(b"\r\n\r\n")
+    return int(head.split()[1]), json.loads(body)
+
+
+def metric(server, sample):
+    lines = server.http.get("/metrics").text.splitlines()
+    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))
