@@ -6,7 +6,7 @@ import onnx
 import pytest
 
 from tenserve_engine import backend
-from tests.support.oracle import MODES, assert_same
+from tests.support.oracle import MODES, assert_same, run_onnxruntime
 
 # These must still give the right types and shapes, and only zeros and ones.
 OTHER_RANDOM_STREAM = {
@@ -25,7 +25,14 @@ FINER_THAN_THE_GRAPH = {
     for form in ("expanded", "expanded_ver18")
 } | {"attention_4d_causal_fp16_expanded": "it expects Softmax to round each step to float16"}
 
-EXPECTED_FAILURES = OTHER_RANDOM_STREAM | FINER_THAN_THE_GRAPH
+# These must give ONNX Runtime's answer instead.
+DISPUTED = {
+    "averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
+        "it counts as padding the overhang that ceil_mode adds, which ONNX Runtime does not"
+    )
+}
+
+EXPECTED_FAILURES = OTHER_RANDOM_STREAM | FINER_THAN_THE_GRAPH | DISPUTED
 
 
 def run(node_test, mode):
@@ -41,24 +48,31 @@ def assert_passes(node_test, outputs, mode):
         assert_same(got, want, rtol=rtol, atol=node_test.atol, label=mode)
 
 
-def assert_fails_harmlessly(node_test, outputs, mode):
-    with pytest.raises(AssertionError):
-        assert_passes(node_test, outputs, mode)
+def assert_harmless(node_test, outputs, mode):
     for got, want in zip(outputs, node_test.outputs, strict=True):
         if node_test.name in OTHER_RANDOM_STREAM:
             assert (got.dtype, got.shape) == (want.dtype, want.shape)
             assert np.isin(got, (0, 1)).all()
+        elif node_test.name in DISPUTED:
+            peer = run_onnxruntime(node_test.model, {"x": node_test.inputs[0]})
+            assert_same(got, peer["y"], label=mode)
         else:
             assert_same(got, want, rtol=0, atol=np.spacing(abs(want).max()), label=mode)
 
 
 def test_node(node_test):
-    reason = EXPECTED_FAILURES.get(node_test.name)
-    check = assert_fails_harmlessly if reason else assert_passes
-    for mode in MODES:
-        check(node_test, run(node_test, mode), mode)
-    if reason:
-        pytest.xfail(reason)
+    results = {mode: run(node_test, mode) for mode in MODES}
+
+    def check_every_mode(check):
+        for mode, outputs in results.items():
+            check(node_test, outputs, mode)
+
+    if node_test.name in EXPECTED_FAILURES:
+        check_every_mode(assert_harmless)
+        with pytest.raises(AssertionError):
+            check_every_mode(assert_passes)
+        pytest.xfail(EXPECTED_FAILURES[node_test.name])
+    check_every_mode(assert_passes)
 
 
 def test_expected_failures_are_real_and_few(node_test_names):

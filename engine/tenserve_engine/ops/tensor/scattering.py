@@ -41,13 +41,17 @@ def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction:
         raise OperatorError(f"reduction {reduction!r} needs numbers, not text")
     if reduction == "mean":
         return _scattered_mean(data, index, updates)
+    return _accumulated(_REDUCTIONS[reduction], data, index, updates)
+
+
+def _accumulated(ufunc: np.ufunc, data: Array, index: tuple[Array, ...], updates: Array) -> Array:
     result = widened(data).copy()
     if updates.size:
         # `at` is many times faster on vectors than on anything else.
         width = math.prod(data.shape[len(index) :])
         starts = np.ravel_multi_index(index, data.shape[: len(index)], mode="wrap") * width
         offsets = np.add.outer(starts, np.arange(width))
-        _REDUCTIONS[reduction].at(result.ravel(), offsets.ravel(), widened(updates).ravel())
+        ufunc.at(result.ravel(), offsets.ravel(), widened(updates).ravel())
     return result.astype(data.dtype, copy=False)
 
 
@@ -57,12 +61,12 @@ def _scattered_mean(data: Array, index: tuple[Array, ...], updates: Array) -> Ar
     np.add.at(counts, index, 1)
     if dtypes.is_float(data.dtype):
         wide = np.longdouble if data.itemsize == 8 else np.float64
-        sums = _scattered(data.astype(wide), index, updates.astype(wide), "add")
+        sums = _accumulated(np.add, data.astype(wide), index, updates.astype(wide))
         return (sums / counts).astype(data.dtype)
     if not dtypes.is_integer(data.dtype):
         raise OperatorError(f"a mean needs numbers, not {dtypes.name_of(data.dtype)}")
     whole = object if data.itemsize == 8 else np.int64
-    sums = _scattered(data.astype(whole), index, updates.astype(whole), "add")
+    sums = _accumulated(np.add, data.astype(whole), index, updates.astype(whole))
     return (sums // counts).astype(data.dtype)
 
 
