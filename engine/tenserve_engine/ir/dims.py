@@ -210,7 +210,18 @@ def broadcast(a: Dim, b: Dim) -> Dim:
         raise ValueError(f"sizes {a} and {b} do not broadcast")
     if isinstance(a, int) or isinstance(b, int):
         return a if isinstance(a, int) else b
+    for size, other in (a, b), (b, a):
+        if _is_capped(other, size):
+            return size
     return _combine(_broadcast, a, b, nonnegative=True)
+
+
+def _is_capped(capped: Dim, size: Dim) -> bool:
+    """Whether it is `min(size, n)`, which then broadcasts with `size` only by equalling it or 1."""
+    atom = _as_atom(capped)
+    if not isinstance(atom, _Call) or atom.function is not min or size not in atom.arguments:
+        return False
+    return all(x == size or (isinstance(x, int) and x >= 1) for x in atom.arguments)
 
 
 def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:

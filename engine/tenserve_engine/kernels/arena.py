@@ -3,6 +3,7 @@
 import math
 import sys
 from bisect import bisect_left
+from collections.abc import Callable
 
 import numpy as np
 
@@ -25,7 +26,10 @@ _UNSHARED = _references([np.empty(0)], 0)
 class Arena:
     """A block is free when no array views it, so no alias can ever be overwritten."""
 
-    def __init__(self) -> None:
+    def __init__(self, retire: Callable[[Array], object]) -> None:
+        """`retire` receives each block that is dropped, in case queued work still needs it."""
+        self.block_ids: set[int] = set()
+        self._retire = retire
         self._blocks: list[Array] = []
         self._sizes: list[int] = []
         self._offsets: list[int] = []
@@ -59,9 +63,12 @@ class Arena:
         block = np.empty(size + _ALIGNMENT + _SLACK, np.uint8)
         index = bisect_left(self._sizes, size)
         self._blocks.insert(index, block)
+        self.block_ids.add(id(block))
         self._sizes.insert(index, size)
         self._offsets.insert(index, -block.ctypes.data % _ALIGNMENT)
         return index
 
     def _remove(self, index: int) -> None:
+        self._retire(self._blocks[index])
+        self.block_ids.remove(id(self._blocks[index]))
         del self._blocks[index], self._sizes[index], self._offsets[index]

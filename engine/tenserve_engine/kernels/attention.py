@@ -35,12 +35,12 @@ def attention(request: Request) -> Kernel:
         operands = [query, keys, values]
         if mask is not None:
             if mask.shape[-1:] != keys.shape[-1:]:
+                workspace.settle()
                 mask = mask + np.zeros(keys.shape[-1], np.float32)
             operands.append(mask := copier.with_adjacent_columns(workspace, mask))
         plan = _plan(workspace.threads, *details, *[(x.shape, x.strides) for x in operands])
         if plan is None:
-            result: Array = reference(query, keys, values, mask)
-            return result
+            return reference(query, keys, values, mask)
         shape, job, strides = plan
         out = workspace.empty(shape)
         workspace.launch(code, job, strides, query, keys, values, mask, out)
@@ -96,6 +96,7 @@ def _plan(
     packed = padded_keys * depth + keys * round_up(value_depth, PANEL)
     job = AttentionJob(
         tasks=batch * heads * ceil_divide(queries, task_queries),
+        cost=cost,
         scratch=packed + block_queries * (padded_keys + 20),
         heads=heads,
         queries=queries,

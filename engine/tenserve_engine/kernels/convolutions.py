@@ -26,7 +26,7 @@ from tenserve_engine.kernels.windows import (
     product_job,
     winograd_job,
 )
-from tenserve_engine.kernels.workspace import Workspace, current
+from tenserve_engine.kernels.workspace import Workspace, current, settled
 from tenserve_engine.ops.fused.products import finish
 from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
 from tenserve_engine.ops.registry import FUSED
@@ -73,6 +73,7 @@ class _Convolution:
         result = channels_first(out, rank)
         fits = residual is None or residual.shape == result.shape
         if not x.size:
+            workspace.settle()
             out[...], fits = self._bias, False
         elif fits:
             if residual is not None:
@@ -80,7 +81,7 @@ class _Convolution:
             self._run(workspace, channels_last(x), geometry, residual, self._activation, out)
         else:
             self._run(workspace, channels_last(x), geometry, None, NO_ACTIVATION, out)
-        return result if fits else finish(result, residual, self._formula)
+        return result if fits else settled(finish)(result, residual, self._formula)
 
     def _run(
         self,
@@ -156,7 +157,8 @@ class _Direct(_Convolution):
         if not left and not right:
             return self._copier.dense(workspace, x)
         padded = workspace.empty((images, height, left + width + right, channels))
-        padded[:, :, :left] = padded[:, :, left + width :] = 0
+        for margin in padded[:, :, :left], padded[:, :, left + width :]:
+            self._copier.copy(workspace, self._zeros[:1], margin)
         self._copier.copy(workspace, x, padded[:, :, left : left + width])
         return padded
 

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 
@@ -20,8 +21,6 @@ from tenserve_engine.kernels.programs import program_of
 from tenserve_engine.kernels.registry import Kernel, Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
-
-_SMALL_CONCATENATION = 2**15
 
 
 @kernel("Formula", domain=FUSED)
@@ -57,30 +56,34 @@ def _stored_like(shape: Ints, order: Ints) -> tuple[Ints, Ints]:
 def concatenation(request: Request) -> Kernel | None:
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    copier, reference, given_axis = Copier(request), request.reference, request["axis"]
+    copier, reference, axis = Copier(request), request.reference, request["axis"]
 
     def concatenate(*parts: Array) -> Array:
-        largest = max(parts, key=lambda part: part.size)
-        rank = largest.ndim
-        if largest.size < _SMALL_CONCATENATION or not -rank <= given_axis < rank:
-            joined: Array = reference(*parts)
-            return joined
-        axis = given_axis % rank
-        others = {(part.ndim, part.shape[:axis], part.shape[axis + 1 :]) for part in parts}
-        if len(others) > 1:
-            joined = reference(*parts)
-            return joined
-        _, before, after = others.pop()
-        shape = (*before, sum(part.shape[axis] for part in parts), *after)
-        order = memory_order(largest.shape, [(largest.shape, largest.strides)])
-        stored, axes = _stored_like(shape, order)
+        plan = _concatenation_plan(axis, *[(part.shape, part.strides) for part in parts])
+        if plan is None:
+            return reference(*parts)
+        stored, axes, places = plan
         workspace = current.get()
         out = workspace.empty(stored).transpose(axes)
-        start = 0
-        for part in parts:
-            stop = start + part.shape[axis]
-            copier.copy(workspace, part, out[(slice(None),) * axis + (slice(start, stop),)])
-            start = stop
+        for part, place in zip(parts, places, strict=True):
+            copier.copy(workspace, part, out[place])
         return out
 
     return Kernel(concatenate, request.node.inputs)
+
+
+@lru_cache(maxsize=PLANS_KEPT)
+def _concatenation_plan(
+    axis: int, *parts: Layout
+) -> tuple[Ints, Ints, list[tuple[slice, ...]]] | None:
+    largest = max(parts, key=lambda part: math.prod(part[0]))
+    rank = len(largest[0])
+    if not -rank <= axis < rank:
+        return None
+    axis %= rank
+    (_, before, after), *others = {(len(s), s[:axis], s[axis + 1 :]) for s, _ in parts}
+    if others:
+        return None
+    ends = list(accumulate((shape[axis] for shape, _ in parts), initial=0))
+    places = [(*[slice(None)] * axis, slice(*span)) for span in pairwise(ends)]
+    return *_stored_like((*before, ends[-1], *after), memory_order(largest[0], [largest])), places

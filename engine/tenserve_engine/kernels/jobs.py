@@ -9,6 +9,8 @@ from enum import IntEnum, auto
 from functools import cached_property
 
 MAX_OPERANDS = 10
+COMMAND_SIZE = 2 + MAX_OPERANDS
+"""A queued launch, in int64: the addresses of its kernel, its job and its operands."""
 FORMULA_INPUTS = 6
 FORMULA_REGISTERS = 16
 FORMULA_BLOCK = 1024
@@ -20,6 +22,8 @@ FORMULA_SCRATCH = FORMULA_REGISTERS * (FORMULA_BLOCK + 16) + 8 * FORMULA_REGISTE
 class Job:
     tasks: int
     """The kernel is called once for each, on any thread."""
+    cost: int
+    """Roughly, in multiply-adds."""
     scratch: int = 0
     """The elements of private memory that a task needs."""
 
@@ -27,6 +31,15 @@ class Job:
     def packed(self) -> bytes:
         layout = "".join("q" if field.type is int else "f4x" for field in fields(self))
         return struct.pack(layout, *(getattr(self, field.name) for field in fields(self)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FlatJob(Job):
+    """One run of adjacent elements, cut into equal parts."""
+
+    size: int
+    task_size: int
+    signed: int
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +88,8 @@ class ProductJob(WindowJob):
     """The adjacent elements read at each position of the window."""
     depth_block: int
     tap_block: int
+    streamed: int
+    """The panels to read side by side, in a product of very few rows and one tap; else 0."""
     task_rows: int
     task_panels: int
 

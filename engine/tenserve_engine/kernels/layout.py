@@ -25,7 +25,6 @@ Layout: TypeAlias = tuple[Ints, Ints]
 PLANS_KEPT = 2048
 _COST_PER_ELEMENT = 12
 _TRANSPOSED_COLUMNS = 32
-_SMALL_COPY = 512
 
 
 class Traversal(NamedTuple):
@@ -71,10 +70,11 @@ def traversal(threads: int, out: Layout, *inputs: Layout) -> Traversal:
     height = min(rows, FORMULA_BLOCK // width)
     blocks = math.prod(size for size, _ in axes) * ceil_divide(rows, height)
     blocks *= ceil_divide(columns, width)
-    wanted = wanted_tasks(math.prod(shape) * _COST_PER_ELEMENT, threads)
+    wanted = wanted_tasks(cost := math.prod(shape) * _COST_PER_ELEMENT, threads)
     task_blocks = even_share(blocks, ceil_divide(blocks, wanted))
     job = FormulaJob(
         tasks=ceil_divide(blocks, task_blocks),
+        cost=cost,
         scratch=FORMULA_SCRATCH,
         outer_rank=len(axes),
         rows=rows,
@@ -98,9 +98,7 @@ class Copier:
         self._code = request.code("formula.evaluate")
 
     def copy(self, workspace: Workspace, source: Array, out: Array) -> None:
-        if out.size < _SMALL_COPY:
-            out[...] = source
-        else:
+        if out.size:
             layouts = (out.shape, out.strides), (source.shape, source.strides)
             job, table = traversal(workspace.threads, *layouts)
             workspace.launch(self._code, job, None, table, out, source)

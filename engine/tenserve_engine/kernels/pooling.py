@@ -28,8 +28,7 @@ def pooling(request: Request) -> Kernel | None:
 
     def pool(x: Array) -> Array:
         if x.ndim != len(size) + 2 or not x.size or x.shape[1] < LANES:
-            result: Array = reference(x)
-            return result
+            return reference(x)
         workspace, geometry = current.get(), window.over(x.shape[2:], size)
         source = copier.with_adjacent_columns(workspace, channels_last(x))
         job = _job(workspace.threads, (source.shape, source.strides), geometry, counts_padding)

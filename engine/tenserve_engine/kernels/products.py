@@ -44,6 +44,7 @@ class PackedProduct:
         if residual is not None:
             if residual.shape != out.shape:
                 self._launch(workspace, rows, stride, scales, None, NO_ACTIVATION, out)
+                workspace.settle()
                 return finish(out, residual, self._formula)
             residual = self._copier.dense(workspace, residual)
         self._launch(workspace, rows, stride, scales, residual, activation, out)
@@ -103,8 +104,7 @@ def matrices(request: Request) -> Kernel | None:
                 out = workspace.empty(shape)
                 workspace.launch(code, job, strides, rows, b, out)
                 return out
-        result: Array = reference(a, b)
-        return result
+        return reference(a, b)
 
     return Kernel(multiply, request.node.inputs)
 
@@ -131,12 +131,13 @@ def _plan(threads: int, a: Layout, b: Layout) -> tuple[Ints, MatricesJob, Array]
         return None
     stack, (outer, inner), strides = stacked
     (rows, depth), columns, count = a[0][-2:], b[0][-1], outer * inner
-    wanted = wanted_tasks(count * max(rows, 8) * depth * columns, threads)
+    wanted = wanted_tasks(cost := count * max(rows, 8) * depth * columns, threads)
     task_rows, task_panels = cut_product(
         rows, columns, min(depth, 1024), ceil_divide(wanted, count)
     )
     job = MatricesJob(
         tasks=count * ceil_divide(rows, task_rows) * ceil_divide(columns, task_panels * PANEL),
+        cost=cost,
         scratch=depth * PANEL + 2 * task_rows,
         inner_count=inner,
         rows=rows,

@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
-from tenserve_engine.kernels.jobs import RowsJob
+from tenserve_engine.kernels.jobs import FlatJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import packed
 from tenserve_engine.kernels.partition import ceil_divide, round_up, wanted_tasks
@@ -21,10 +21,14 @@ _COST_PER_ELEMENT = 6
 
 
 @lru_cache(maxsize=PLANS_KEPT)
-def _flat_job(threads: int, size: int) -> RowsJob:
+def _flat_job(threads: int, size: int, signed: bool = False) -> FlatJob:
     share = round_up(ceil_divide(size, wanted_tasks(size * _COST_PER_ELEMENT, threads)), 64)
-    return RowsJob(
-        tasks=ceil_divide(size, share), rows=size, columns=1, row_stride=1, task_rows=share
+    return FlatJob(
+        tasks=ceil_divide(size, share),
+        cost=size * _COST_PER_ELEMENT,
+        size=size,
+        task_size=share,
+        signed=signed,
     )
 
 
@@ -46,20 +50,21 @@ def integer_linear(request: Request) -> Kernel | None:
     zero = np.zeros((), np.int16) if weight_zero is None else weight_zero
     panels = packed(request, "int16 pairs", [weight, zero], lambda: _pairs(weight, zero))
     product = PackedProduct(request, "product.integers", panels, columns, request.constant(5))
-    centre = request.code("quantize.centre")
+    centre, copier = request.code("quantize.centre"), Copier(request)
 
     def multiply(x: Array, zero_point: Array | None, scale: Array, residual: Array | None) -> Array:
         check_depth(x, depth)
-        workspace = current.get()
-        levels = np.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, 1)]) if depth % 2 else x
+        workspace, levels = current.get(), x
+        if depth % 2 or not x.flags.c_contiguous:
+            workspace.settle()
+            levels = np.zeros((*x.shape[:-1], round_up(depth, 2)), x.dtype)
+            levels[..., :depth] = x
         centred = workspace.empty(levels.shape, _INT16)
         if x.size:
-            flipped = 0 if x.dtype == _UINT8 else 128
-            grid = np.array([flipped, flipped + (0 if zero_point is None else zero_point.item())])
-            job = _flat_job(workspace.threads, levels.size)
-            workspace.launch(centre, job, np.ascontiguousarray(levels), grid, centred)
-        scales = np.empty(columns, np.float32)
-        scales[:] = scale
+            job = _flat_job(workspace.threads, levels.size, x.dtype != _UINT8)
+            workspace.launch(centre, job, levels, zero_point, centred)
+        scales = workspace.empty((columns,))
+        copier.copy(workspace, scale, scales)
         stride = levels.shape[-1] // 2
         return product.multiply(workspace, centred, stride, x.shape[:-1], residual, scales)
 
@@ -78,11 +83,10 @@ def dynamic_quantization(request: Request) -> Kernel | None:
             return tuple(reference(x))
         workspace = current.get()
         x, job = copier.dense(workspace, x), _flat_job(workspace.threads, x.size)
-        extremes = np.empty(2 * job.tasks, np.float32)
+        extremes, out = workspace.empty((job.tasks, 2)), workspace.empty(x.shape, _UINT8)
+        scale, zero_point = np.empty((), np.float32), np.empty((), np.uint8)
         workspace.launch(find_extremes, job, x, extremes)
-        _, scale, zero_point = reference(extremes)
-        out = workspace.empty(x.shape, _UINT8)
-        workspace.launch(to_uint8, job, x, np.array([scale, zero_point], np.float32), out)
+        workspace.launch(to_uint8, job, x, extremes, out, scale, zero_point)
         return out, scale, zero_point
 
     return Kernel(quantize, request.node.inputs)

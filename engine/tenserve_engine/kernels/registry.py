@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tenserve_engine.ir import Array, Node, Value
 from tenserve_engine.kernels import linker
+from tenserve_engine.kernels.workspace import settled
 from tenserve_engine.storage.cache import Cache
 
 
@@ -25,9 +26,13 @@ class Request:
     node: Node
     attributes: dict[str, Any]
     """With the operator's defaults filled in."""
-    reference: Callable[..., Any]
-    """The numpy function, for calls that the kernel does not cover."""
+    numpy_function: Callable[..., Any]
     cache: Cache
+
+    @property
+    def reference(self) -> Callable[..., Array]:
+        """For calls that the kernel does not cover."""
+        return settled(self.numpy_function)
 
     def __getitem__(self, attribute: str) -> Any:
         return self.attributes[attribute]

@@ -23,6 +23,7 @@ def _job(
     task_rows = ceil_divide(rows, wanted_tasks(size * _COST_PER_ELEMENT, threads))
     return RowsJob(
         tasks=ceil_divide(rows, task_rows),
+        cost=size * _COST_PER_ELEMENT,
         rows=rows,
         columns=columns,
         row_stride=stride,
@@ -41,8 +42,7 @@ def softmax(request: Request) -> Kernel | None:
 
     def normalize(x: Array) -> Array:
         if not x.size or not x.ndim or axis not in (-1, x.ndim - 1):
-            result: Array = reference(x)
-            return result
+            return reference(x)
         workspace = current.get()
         (rows, stride), out = copier.rows(workspace, x), workspace.empty(x.shape)
         workspace.launch(code, _job(workspace.threads, x.size, x.shape[-1], stride), rows, out)
@@ -66,8 +66,7 @@ def normalization(request: Request) -> Kernel | None:
 
     def normalize(x: Array) -> Array:
         if not x.size or x.shape[-1:] != (columns,):
-            result: Array = reference(x, scale, bias)
-            return result
+            return reference(x, scale, bias)
         workspace = current.get()
         (rows, stride), out = copier.rows(workspace, x), workspace.empty(x.shape)
         job = _job(workspace.threads, x.size, columns, stride, *details)

@@ -9,12 +9,13 @@ from tenserve_engine.kernels import (
     products,
     quantized,
     rows,
+    views,
 )
 from tenserve_engine.kernels.registry import OFFERS, Kernel, Request
 from tenserve_engine.ops import BUILT_IN, Registry
 from tenserve_engine.storage.cache import Cache
 
-_FAMILIES = attention, convolutions, elementwise, pooling, products, quantized, rows
+_FAMILIES = attention, convolutions, elementwise, pooling, products, quantized, rows, views
 
 
 def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | None:

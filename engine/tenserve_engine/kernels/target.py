@@ -30,3 +30,5 @@ def _tile() -> tuple[int, int, int]:
 LANES, TILE_ROWS, TILE_VECTORS = _tile()
 PANEL = LANES * TILE_VECTORS
 """The columns of a tile, and of each panel of packed weights."""
+STREAMED_PANELS = {1: 4, 2: 3, 3: 2}
+"""How many panels a product of so few rows reads side by side."""

@@ -15,9 +15,10 @@ from tenserve_engine.kernels.partition import (
     ceil_divide,
     cut_product,
     even_share,
+    round_up,
     wanted_tasks,
 )
-from tenserve_engine.kernels.target import LANES, PANEL, TILE_ROWS
+from tenserve_engine.kernels.target import LANES, PANEL, STREAMED_PANELS, TILE_ROWS
 from tenserve_engine.ops.nn.windows import Geometry
 
 # A panel of this depth takes most of the L1 cache.
@@ -75,19 +76,24 @@ def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> Prod
     # A single tile reads each weight once, so blocks would only break up the stream.
     most_depth = sweep.taps * depth if rows <= TILE_ROWS else _DEPTH_BLOCK
     depth_block = even_share(depth, most_depth, 16)
+    streamed = STREAMED_PANELS.get(rows, 0) if sweep.taps == 1 else 0
     tap_block = even_share(sweep.taps, most_depth // depth)
-    wanted = wanted_tasks(max(rows, 8) * sweep.taps * depth * sweep.out_channels, threads)
+    cost = max(rows, 4) * sweep.taps * depth * sweep.out_channels
+    wanted = wanted_tasks(cost, threads)
     task_rows, task_panels = cut_product(
         rows, width, tap_block * depth_block, ceil_divide(wanted, groups)
     )
     task_rows = max(1, min(task_rows, _MOST_TAPS_LOCATED // sweep.taps))
+    task_panels = round_up(task_panels, streamed or 1)
     return ProductJob(
         tasks=ceil_divide(rows, task_rows) * groups * ceil_divide(width, task_panels * PANEL),
+        cost=cost,
         scratch=FORMULA_SCRATCH + 2 * task_rows * sweep.taps,
         groups=groups,
         depth=depth,
         depth_block=depth_block,
         tap_block=tap_block,
+        streamed=streamed,
         task_rows=task_rows,
         task_panels=task_panels,
         **sweep.fields(),
@@ -103,9 +109,8 @@ def dense_job(
 
 
 def channelwise_job(threads: int, sweep: Sweep, **padding: int) -> ChannelwiseJob:
-    wanted = wanted_tasks(
-        sweep.pixels * sweep.taps * sweep.out_channels * _CHANNELWISE_COST, threads
-    )
+    cost = sweep.pixels * sweep.taps * sweep.out_channels * _CHANNELWISE_COST
+    wanted = wanted_tasks(cost, threads)
     lines, width = sweep.source[0][0] * sweep.out[0], sweep.out[1]
     task_lines = ceil_divide(lines, wanted)
     most = min(
@@ -114,6 +119,7 @@ def channelwise_job(threads: int, sweep: Sweep, **padding: int) -> ChannelwiseJo
     task_width = even_share(width, most, 4)
     return ChannelwiseJob(
         tasks=ceil_divide(lines, task_lines) * ceil_divide(width, task_width),
+        cost=cost,
         scratch=FORMULA_SCRATCH,
         task_width=task_width,
         task_lines=task_lines,
@@ -134,6 +140,7 @@ def winograd_job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
     per_point = task_tiles * (channels + PANEL) + LANES + 34
     return WinogradJob(
         tasks=blocks * ceil_divide(panels, task_panels),
+        cost=tiles * points * channels * sweep.out_channels,
         scratch=FORMULA_SCRATCH + points * per_point + 2 * task_tiles,
         channels=channels,
         task_tiles=task_tiles,

@@ -1,6 +1,8 @@
 """What one run lends its kernels: buffers, scratch memory and worker threads.
 
-Idle workspaces and workers belong to the process, so a hundred models hold no more than one.
+Launches are queued, and run together when numpy next needs a result. Python then works in bursts
+with warm caches, workers are never left waiting for it, and the GIL changes hands once for many
+kernels. Idle workspaces and workers belong to the process, so a hundred models hold no more than one.
 """
 
 import ctypes
@@ -17,17 +19,21 @@ from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels import linker
 from tenserve_engine.kernels.arena import Arena
-from tenserve_engine.kernels.jobs import FORMULA_SCRATCH, Crew, Job, Mailbox
+from tenserve_engine.kernels.jobs import COMMAND_SIZE, FORMULA_SCRATCH, Crew, Job, Mailbox
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.storage.cache import Cache
 
 _KEPT_SCRATCH_BYTES = 64 * 2**20
+_QUEUE_LENGTH = 512
+# Some milliseconds of work, so that a cancelled run stops promptly.
+_MOST_QUEUED_COST = 2**28
 _ADDRESS = ctypes.c_void_p
-_LAUNCH = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS, _ADDRESS)
+_ENQUEUE = ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS)
+_DRAIN = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64, _ADDRESS)
 _SERVE = ctypes.CFUNCTYPE(None, _ADDRESS)
 _NONE = id(None)
 
-_Spare = TypeVar("_Spare")
+_Result = TypeVar("_Result")
 
 
 class _Worker:
@@ -45,22 +51,41 @@ class _Worker:
 
 
 class Workspace:
-    def __init__(self, launch: int) -> None:
+    def __init__(self, enqueue: int, drain: int) -> None:
         self.threads = 1
-        self._launch = _LAUNCH(launch)
-        self._arena = Arena()
+        self._enqueue, self._drain = _ENQUEUE(enqueue), _DRAIN(drain)
+        self._commands = (ctypes.c_int64 * (_QUEUE_LENGTH * COMMAND_SIZE))()
+        self._commands_address = ctypes.addressof(self._commands)
+        self._queued = self._queued_cost = 0
+        self._borrowed: list[object] = []
+        self._arena = Arena(self._borrowed.append)
         self._workers: list[_Worker] = []
         self._seat(1, FORMULA_SCRATCH)
 
     def empty(self, shape: tuple[int, ...], dtype: DType = FLOAT32) -> Array:
+        """Queued launches may still use its memory: only a later launch may write to it."""
         return self._arena.empty(shape, dtype)
 
     def launch(self, code: int, job: Job, *operands: Array | None) -> None:
-        """Run a kernel to its end, with the GIL released. It sees only where operands start."""
+        """Queue a kernel. It sees only where its operands start."""
         if job.scratch > self._scratch_size:
             reserve(4 * job.scratch)
             self._seat(self._seats, job.scratch * 9 // 8)
-        self._launch(code, job.packed, operands, self._crew_address, _NONE)
+        command = self._commands_address + 8 * COMMAND_SIZE * self._queued
+        self._enqueue(command, code, job.packed, operands, _NONE)
+        # Holding the arena's own arrays would keep later launches from reusing their memory.
+        blocks = self._arena.block_ids
+        self._borrowed += [job, [x for x in operands if x is not None and id(x.base) not in blocks]]
+        self._queued += 1
+        self._queued_cost += job.cost
+        if self._queued == _QUEUE_LENGTH or self._queued_cost > _MOST_QUEUED_COST:
+            self.settle()
+
+    def settle(self) -> None:
+        """Run what is queued, with the GIL released. numpy may touch arrays only after this."""
+        if self._queued:
+            self._drain(self._commands_address, self._queued, self._crew_address)
+            self._forget_queue()
 
     def open(self, workers: list[_Worker]) -> None:
         self._workers, self.threads = workers, len(workers) + 1
@@ -70,9 +95,14 @@ class Workspace:
 
     def close(self) -> None:
         self._arena.release()
+        self._forget_queue()
         self._workers = []
         if self._scratch.nbytes > _KEPT_SCRATCH_BYTES:
             self._seat(1, FORMULA_SCRATCH)
+
+    def _forget_queue(self) -> None:
+        self._queued = self._queued_cost = 0
+        self._borrowed.clear()
 
     def _seat(self, seats: int, size: int) -> None:
         stride = (size // 1024 + 2) * 4096
@@ -102,17 +132,18 @@ class Workspaces:
     """Lends each run a workspace."""
 
     def __init__(self, cache: Cache) -> None:
-        self._launch = linker.address_of("threads.launch", cache)
-        self._serve = linker.address_of("threads.serve", cache)
+        names = "threads.enqueue", "threads.drain", "threads.serve"
+        *self._queue, self._serve = (linker.address_of(name, cache) for name in names)
 
     @contextmanager
-    def lend(self, threads: int) -> Iterator[None]:
-        workspace = _take(_idle_workspaces, Workspace, self._launch)
+    def lend(self, threads: int) -> Iterator[Callable[[], None]]:
+        """Gives the workspace's `settle`."""
+        workspace = _take(_idle_workspaces, Workspace, *self._queue)
         workers = [_take(_idle_workers, _Worker, self._serve) for _ in range(threads - 1)]
         workspace.open(workers)
         token = current.set(workspace)
         try:
-            yield
+            yield workspace.settle
         finally:
             current.reset(token)
             workspace.close()
@@ -120,8 +151,18 @@ class Workspaces:
             _idle_workspaces.append(workspace)
 
 
-def _take(idle: list[_Spare], make: Callable[[int], _Spare], code: int) -> _Spare:
+def settled(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """A numpy function made safe for a kernel to fall back on."""
+
+    def call(*arguments: object) -> _Result:
+        current.get().settle()
+        return function(*arguments)
+
+    return call
+
+
+def _take(idle: list[_Result], make: Callable[..., _Result], *code: int) -> _Result:
     try:
         return idle.pop()
     except IndexError:
-        return make(code)
+        return make(*code)

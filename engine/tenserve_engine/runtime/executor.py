@@ -15,6 +15,9 @@ from tenserve_engine.runtime.program import Program, Step
 # Once one output takes this share of the limit, all live values are added up after each step.
 _LARGE_SHARE = 32
 
+Settle = Callable[[], None] | None
+"""Finishes the kernels that are queued, in a run that has any."""
+
 
 class Observer(Protocol):
     def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], depth: int) -> None:
@@ -30,11 +33,13 @@ class Run:
         "_depth",
         "_limit",
         "_observers",
+        "_settle",
         "_timeout",
         "_watchful",
     )
 
-    def __init__(self, options: RunOptions, observers: Sequence[Observer] = ()) -> None:
+    def __init__(self, options: RunOptions, observers: Sequence[Observer], settle: Settle) -> None:
+        self._settle = settle
         self._cancelled, self._timeout = options.cancelled, options.timeout
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
         self._limit, self._observers = options.memory_limit, observers
@@ -49,10 +54,13 @@ class Run:
     def execute(self, steps: Sequence[Step], frame: list[Any]) -> None:
         check = None if self._cancelled is None and self._deadline is None else self.check
         limit, observers, ndarray = self._limit, self._observers, np.ndarray
+        settle = self._settle
         for step in steps:
-            function, fetch, target, others, spent, predict, node = step
+            function, fetch, target, others, spent, predict, is_numpy, node = step
             if check:
                 check()
+            if settle and is_numpy:
+                settle()
             operands = fetch(frame)
             try:
                 if predict and limit is not None:
@@ -72,11 +80,15 @@ class Run:
             except Exception as error:
                 raise EngineError(f"{node} failed: {type(error).__name__}: {error}") from error
             for observer in observers:
+                if settle:
+                    settle()
                 observer(step, operands, frame, self._depth)
             # Whatever still refers to a buffer keeps it from being reused.
             operands = result = None  # type: ignore[assignment]
             for slot in spent:
                 frame[slot] = None
+        if settle:
+            settle()
 
     def call(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         self.check()

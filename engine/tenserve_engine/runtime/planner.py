@@ -57,13 +57,22 @@ class Planner:
             spent = [v for v in touched if v.producer and last_reader[v] is node and v not in kept]
             target, *others = map(slot_of, node.outputs)
             covered = footprint is not None and all(map(footprint.covers, node.outputs))
-            guarded = not (covered or is_kernel or node.subgraphs) and may_grow(node)
+            guarded = not (covered or node.subgraphs) and may_grow(node)
             predict = predictor(label, len(node.outputs), self.operators) if guarded else None
             if footprint:
                 footprint.record(label, node.outputs, spent)
             freed = tuple(map(slot_of, spent))
             steps.append(
-                Step(function, _fetcher(fetched), target, tuple(others), freed, predict, label)
+                Step(
+                    function,
+                    _fetcher(fetched),
+                    target,
+                    tuple(others),
+                    freed,
+                    predict,
+                    not is_kernel,
+                    label,
+                )
             )
         outputs = tuple(slot_of(value, gathered=True) for value in graph.outputs)
         # Nodes and values refer to each other, and would hold the unpacked weights until collected.

@@ -18,6 +18,8 @@ class Step(NamedTuple):
     """Slots that nothing reads after this step."""
     predict: Callable[[Sequence[Any]], int] | None
     """The bytes that it will ask for, where only its operands can tell."""
+    is_numpy: bool
+    """It reads elements at once, so kernels that are queued must finish first."""
     node: Node
     """For errors and reports. It has no inputs, so that it keeps no weights alive."""
 

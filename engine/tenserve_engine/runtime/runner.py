@@ -16,7 +16,7 @@ from tenserve_engine.ops import Registry
 from tenserve_engine.ops.budget import memory_limit
 from tenserve_engine.runtime import blas
 from tenserve_engine.runtime.cpus import available_threads
-from tenserve_engine.runtime.executor import Observer, Run, current_run
+from tenserve_engine.runtime.executor import Observer, Run, Settle, current_run
 from tenserve_engine.runtime.memory import Footprint
 from tenserve_engine.runtime.options import RunOptions, RunResult
 from tenserve_engine.runtime.planner import Planner
@@ -50,7 +50,7 @@ class Runner:
         self._threads = threads or available_threads()
         self._optimize = optimize
         self._compiled = _gains_from_kernels(graph) if kernels is None else kernels
-        self._lend: Callable[[int], AbstractContextManager[None]] = nullcontext  # type: ignore[assignment]
+        self._lend: Callable[[int], AbstractContextManager[Settle]] = _no_workspace
         self._whole: _Part = tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), False
         self._parts: dict[_Part, Plans] = {}
         self._lock = threading.Lock()
@@ -72,20 +72,27 @@ class Runner:
         threads = min(options.threads or self._threads, self._threads)
         blas.enter(threads)
         try:
-            with self._lend(threads):
+            with self._lend(threads) as settle:
                 inputs = list(given.values())
-                return contextvars.copy_context().run(self._run, plans, inputs, wanted, options)
+                return contextvars.copy_context().run(
+                    self._run, plans, inputs, wanted, options, settle
+                )
         finally:
             blas.leave()
 
     @np.errstate(all="ignore")
     def _run(
-        self, plans: Plans, inputs: list[Any], names: Iterable[str], options: RunOptions
+        self,
+        plans: Plans,
+        inputs: list[Any],
+        names: Iterable[str],
+        options: RunOptions,
+        settle: Settle,
     ) -> RunResult:
         profiler = Profiler(self._node_id) if options.profile else None
         tracer = NanTracer(self._node_id) if options.trace_nan else None
         observers: list[Observer] = [observer for observer in (tracer, profiler) if observer]
-        run = Run(options, observers)
+        run = Run(options, observers, settle)
         current_run.set(run)
         memory_limit.set(options.memory_limit)
         frame = plans.frame_for(inputs, run, options.memory_limit)
@@ -128,6 +135,10 @@ class Runner:
         return Plans(
             Planner(operators, self._cache, select_kernel).plan(graph, footprint), footprint
         )
+
+
+def _no_workspace(threads: int) -> AbstractContextManager[Settle]:
+    return nullcontext()
 
 
 def _gains_from_kernels(graph: Graph) -> bool:

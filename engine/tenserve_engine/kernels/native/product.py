@@ -16,7 +16,12 @@ from tenserve_engine.kernels.native.pointers import (
     as_table,
     offset_if_given,
 )
-from tenserve_engine.kernels.native.tile import multiply_floats, multiply_integers
+from tenserve_engine.kernels.native.tile import (
+    multiply_floats,
+    multiply_integers,
+    stream_floats,
+    stream_integers,
+)
 from tenserve_engine.kernels.target import PANEL
 
 
@@ -46,7 +51,9 @@ def locate_taps(
                 out_y, image = 0, image + job.image_stride
 
 
-def _product_routine(name: str, multiply: Callable[..., None]) -> Callable[..., None]:
+def _product_routine(
+    name: str, multiply: Callable[..., None], stream: Callable[..., None]
+) -> Callable[..., None]:
     def product(
         job: ProductJob,
         task: int,
@@ -76,6 +83,14 @@ def _product_routine(name: str, multiply: Callable[..., None]) -> Callable[..., 
         table, nothing = as_table(scratch + FORMULA_SCRATCH), as_floats(0)
         locate_taps(job, first, rows, x + group * job.depth, zeros, table)
 
+        unstreamed = first_panel
+        while job.streamed and unstreamed + job.streamed <= min(last_panel, width // PANEL):
+            sums = out + corner + unstreamed * PANEL
+            stream(
+                rows, table, job.depth, weights + unstreamed * panel_size, sums, job.out_channels
+            )
+            unstreamed += job.streamed
+
         for tap in range(0, taps, max(job.tap_block, 1)):
             tap_count = min(job.tap_block, taps - tap)
             for offset in range(0, job.depth, max(job.depth_block, 1)):
@@ -85,13 +100,13 @@ def _product_routine(name: str, multiply: Callable[..., None]) -> Callable[..., 
                 following = block + first_panel * panel_size + tap_count * depth * PANEL
                 for index in range(first_panel, last_panel):
                     column, panel = index * PANEL, block + index * panel_size
-                    channel = group * width + column
+                    channel, summed = group * width + column, index < unstreamed
                     multiply(
                         rows, min(PANEL, width - column),
-                        table + tap * rows, rows, tap_count, offset, depth,
+                        table + tap * rows, rows, 0 if summed else tap_count, offset, depth,
                         panel, PANEL,
                         panel + panel_size if final or index + 1 < last_panel else following,
-                        out + corner + column, job.out_channels, tap + offset,
+                        out + corner + column, job.out_channels, tap + offset + summed,
                         offset_if_given(scales, channel) if final else nothing,
                         offset_if_given(bias, channel) if final else nothing,
                         offset_if_given(residual, corner + column) if final else nothing,
@@ -106,8 +121,8 @@ def _product_routine(name: str, multiply: Callable[..., None]) -> Callable[..., 
     return routine(product)
 
 
-floats = _product_routine("floats", multiply_floats)
-integers = _product_routine("integers", multiply_integers)
+floats = _product_routine("floats", multiply_floats, stream_floats)
+integers = _product_routine("integers", multiply_integers, stream_integers)
 
 
 @inlined

@@ -11,7 +11,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from tenserve_engine.kernels.jobs import MAX_OPERANDS, Crew, Mailbox
+from tenserve_engine.kernels.jobs import COMMAND_SIZE, MAX_OPERANDS, Crew, Mailbox
 from tenserve_engine.kernels.native.compiler import inlined, routine
 from tenserve_engine.kernels.native.pointers import NUMBA_TYPES, Ints, address_of, as_ints
 
@@ -19,8 +19,9 @@ IDLE, OFFERED, BUSY, ASLEEP = range(4)
 # Long enough to bridge the Python between two kernels; each try also offers the core to others.
 _TRIES_BEFORE_SLEEP = 1500
 
-# A launch: the counter of tasks has a cache line to itself.
-_NEXT_TASK, _CODE, _JOB, _CREW, _OPERANDS = 0, 16, 17, 18, 19
+_CODE, _JOB, _OPERANDS = range(3)
+# What the threads of a launch share. The counter of tasks has a cache line to itself.
+_NEXT_TASK, _COMMAND, _CREW = 8, 24, 25
 
 # Where CPython and numpy keep these is part of their ABIs, in 8-byte words.
 _OBJECT_HEADER = object.__basicsize__ // 8
@@ -34,14 +35,24 @@ _write = types.ExternalFunction("write", types.int64(types.int64, types.int64, t
 
 
 @routine
-def launch(code: int, job: Ints, operands: Ints, crew: Ints, none: int) -> None:
-    """Run every task of `job`. `operands` is a Python tuple of arrays and of `none`."""
-    shared = _new_launch()
-    shared[_NEXT_TASK] = 0
-    shared[_CODE], shared[_JOB], shared[_CREW] = code, address_of(job), address_of(crew)
+def enqueue(command: Ints, code: int, job: Ints, operands: Ints, none: int) -> None:
+    """`operands` is a Python tuple of arrays and of `none`."""
+    command[_CODE], command[_JOB] = code, address_of(job)
     for index in range(operands[_TUPLE_LENGTH]):
         array = operands[_TUPLE_ITEMS + index]
-        shared[_OPERANDS + index] = 0 if array == none else as_ints(array)[_ARRAY_DATA]
+        command[_OPERANDS + index] = 0 if array == none else as_ints(array)[_ARRAY_DATA]
+
+
+@routine
+def drain(commands: Ints, count: int, crew: Ints) -> None:
+    for index in range(count):
+        _launch(commands + index * COMMAND_SIZE, crew)
+
+
+@inlined
+def _launch(command: Ints, crew: Ints) -> None:
+    shared, job = _new_launch(), as_ints(command[_JOB])
+    shared[_NEXT_TASK], shared[_COMMAND], shared[_CREW] = 0, address_of(command), address_of(crew)
     invited = min(crew[Crew.WORKERS.value], job[0] - 1)
     for worker in range(invited):
         mailbox = as_ints(crew[Crew.MAILBOXES.value + worker])
@@ -73,18 +84,19 @@ def serve(mailbox: Ints) -> None:
             tries = 0
             # A signal may end the read early, leaving the state as it was.
             if _replace(mailbox, IDLE, ASLEEP) != OFFERED:
-                if _read(mailbox[Mailbox.READ_END.value], address_of(byte), 64) == 0:
-                    tries = -1
+                closed = _read(mailbox[Mailbox.READ_END.value], address_of(byte), 64) == 0
+                tries = -1 if closed else 0
 
 
 @inlined
 def _take_tasks(shared: Ints, seat: int) -> None:
-    crew, tasks = as_ints(shared[_CREW]), as_ints(shared[_JOB])[0]
+    crew, command = as_ints(shared[_CREW]), as_ints(shared[_COMMAND])
+    tasks = as_ints(command[_JOB])[0]
     scratch = crew[Crew.SCRATCH.value] + seat * crew[Crew.SCRATCH_STRIDE.value]
-    task = _add(shared, 1)
+    task = _add(shared + _NEXT_TASK, 1)
     while task < tasks:
-        _run_task(shared, task, scratch)
-        task = _add(shared, 1)
+        _run_task(command, task, scratch)
+        task = _add(shared + _NEXT_TASK, 1)
 
 
 def _atomic(operation: str) -> Any:
@@ -108,12 +120,12 @@ def _declare_replace(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
 
 def _declare_new_launch(_: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
-        return cgutils.alloca_once(builder, _WORD, size=_OPERANDS + MAX_OPERANDS)
+        return cgutils.alloca_once(builder, _WORD, size=_CREW + 1)
 
     return NUMBA_TYPES[Ints](), emit
 
 
-def _declare_run_task(_: Any, shared: Any, task: Any, scratch: Any) -> Any:
+def _declare_run_task(_: Any, command: Any, task: Any, scratch: Any) -> Any:
     def emit(context: Any, builder: Any, _: Any, values: Any) -> Any:
         def word(index: int) -> Any:
             return builder.load(builder.gep(values[0], [_WORD(index)]))
@@ -124,7 +136,7 @@ def _declare_run_task(_: Any, shared: Any, task: Any, scratch: Any) -> Any:
         builder.call(builder.inttoptr(word(_CODE), kernel.as_pointer()), arguments)
         return context.get_dummy_value()
 
-    return types.void(shared, types.int64, types.int64), emit
+    return types.void(command, types.int64, types.int64), emit
 
 
 _add, _exchange = _atomic("add"), _atomic("xchg")

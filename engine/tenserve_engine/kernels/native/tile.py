@@ -33,7 +33,7 @@ from tenserve_engine.kernels.native.tracing import (
     where,
 )
 from tenserve_engine.kernels.native.vectors import Span, prefetch
-from tenserve_engine.kernels.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from tenserve_engine.kernels.target import LANES, PANEL, STREAMED_PANELS, TILE_ROWS, TILE_VECTORS
 
 _UNROLL = 4
 _LINE = 16
@@ -130,7 +130,7 @@ def _tile(multiply_add: Callable[[Term, Term, Term], Term]) -> Callable[..., Any
             last = (vectors - 1) * LANES
             for height in cases(rows, list(range(1, TILE_ROWS + 1))):
                 sums = [[Variable(splat(0.0)) for _ in places] for _ in range(height)]
-                for row, row_sums in enumerate(sums):
+                for row in range(height):
                     prefetch(where(residual.given, residual, out), out_stride * row)
                 with when(resumes > 0):
                     for row, row_sums in enumerate(sums):
@@ -194,3 +194,36 @@ def _panel_routine(name: str, tile: Callable[..., Any]) -> Callable[..., None]:
 
 multiply_floats = _panel_routine("multiply_floats", _tile(fma))
 multiply_integers = _panel_routine("multiply_integers", _tile(_multiply_add_pairs))
+
+
+def _stream_routine(
+    name: str, multiply_add: Callable[[Term, Term, Term], Term]
+) -> Callable[..., None]:
+    @traced
+    def tile(rows: Term, table: Term, depth: Term, panels: Term, out: Term, stride: Term) -> None:
+        for height in cases(rows, list(STREAMED_PANELS)):
+            columns = range(0, STREAMED_PANELS[height] * PANEL, LANES)
+            sums = [[Variable(splat(0.0)) for _ in range(height)] for _ in columns]
+            lines = [table[row] for row in range(height)]
+            with loop(0, depth) as index:
+                for column, column_sums in zip(columns, sums, strict=True):
+                    panel = panels + depth * (column - column % PANEL)
+                    weight = Span(index * PANEL + column % PANEL).load(panel)
+                    for source, total in zip(lines, column_sums, strict=True):
+                        total.now = multiply_add(source[index], weight, total.now)
+            for column, column_sums in zip(columns, sums, strict=True):
+                for row, total in enumerate(column_sums):
+                    Span(column).store(out + stride * row, total.now)
+
+    def stream(
+        rows: int, table: Table, depth: int, panels: Floats, out: Floats, stride: int
+    ) -> None:
+        """The bare sums of very few rows. Memory delivers several panels at once far faster."""
+        tile(rows, table, depth, panels, out, stride)
+
+    stream.__name__ = name
+    return routine(stream)
+
+
+stream_floats = _stream_routine("stream_floats", fma)
+stream_integers = _stream_routine("stream_integers", _multiply_add_pairs)
