@@ -4,7 +4,12 @@ from collections import defaultdict
 
 import numpy as np
 
-from tenserve_engine.analysis.shapes import RULE_FAILURES, infer_shapes, site_of
+from tenserve_engine.analysis.shapes import (
+    RULE_FAILURES,
+    free_input_dimensions,
+    infer_shapes,
+    site_of,
+)
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import Expr, OptionalType, SequenceType, TensorType, Value, dims
 from tenserve_engine.ops import BUILT_IN
@@ -30,6 +35,7 @@ def assert_case_holds(case):
 def assert_rules_hold(model, inputs):
     """With the inputs' sizes known, with all of them symbolic, and with the inputs constant."""
     graph = read_model(model, None).graph
+    free_input_dimensions(graph)
     tensors = [(v, x) for v, x in zip(graph.inputs, inputs, strict=True) if type(x) is np.ndarray]
     for value, array in tensors:
         value.type = TensorType(array.dtype, array.shape)

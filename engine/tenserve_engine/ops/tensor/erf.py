@@ -25,7 +25,7 @@ _ATANH_ERF = (
 )
 
 # x (1 + tanh(u)) / 2 = x / (1 + exp(-2u)), which does not cancel for negative x.
-_GELU_EXPONENTS = {
+GELU_EXPONENTS = {
     "none": [-2 * c / math.sqrt(2) ** (2 * n + 1) for n, c in enumerate(_ATANH_ERF)],
     "tanh": [-2 * c * math.sqrt(2 / math.pi) for c in (1, 0.044715)],
 }
@@ -99,10 +99,10 @@ def erf(x: Array, /) -> Array:
 @op("Gelu", since=20, **UNARY)
 @in_float
 def gelu(x: Array, /, *, approximate: str = "none") -> Array:
-    require_choice("approximate", approximate, _GELU_EXPONENTS)
+    require_choice("approximate", approximate, GELU_EXPONENTS)
 
     def gated(block: Array) -> Array:
-        result = _odd_polynomial(block, _GELU_EXPONENTS[approximate])
+        result = _odd_polynomial(block, GELU_EXPONENTS[approximate])
         np.exp(result, out=result)
         result += 1
         np.divide(block, result, out=result)
