@@ -97,21 +97,20 @@ class _GraphRecord:
             self._add_operator(node)
         self.record = {
             "inputs": inputs,
-            "outputs": results if outer is None else self._computed(graph.outputs),
+            "outputs": results if outer is None else self._owned(graph.outputs),
             "nodes": self._nodes,
             "captures": self._captures or None,
         }
 
-    def _computed(self, outputs: list[Value]) -> list[int]:
-        """RTen hands over each output of a subgraph once, and only if the subgraph owns it."""
+    def _owned(self, outputs: list[Value]) -> list[int]:
+        """A subgraph's outputs must be distinct nodes of its own, so the others are copied."""
         ids: list[int] = []
         for value in outputs:
-            if value.producer is None or self._id(value) in ids:
+            if self._id(value) in (*self._captures, *ids):
                 copy = Value(value.name, value.type)
                 self._add_operator(Node("Identity", [value], [copy], version=schema.OPSET))
-                ids.append(self._id(copy))
-            else:
-                ids.append(self._id(value))
+                value = copy
+            ids.append(self._id(value))
         return ids
 
     def _add_operator(self, node: Node) -> None:
