@@ -1,7 +1,7 @@
 """Operators whose weights are packed into bytes and quantized in blocks."""
 
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,7 +22,7 @@ _PANEL_ELEMENTS = 1 << 18
 @cache
 def _byte_table(bits: int) -> Array:
     """For each byte, its fields as float32, lowest first, in one opaque item."""
-    fields = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
+    fields: Array = np.arange(256)[:, None] >> np.arange(0, 8, bits) & (2**bits - 1)
     return fields.astype(np.float32).view(f"V{32 // bits}").ravel()
 
 
@@ -30,7 +30,8 @@ def _unpacked(packed: Array, bits: int) -> Array:
     """The fields of each byte along the last axis, as a new float32 array."""
     if bits == 8:
         return packed.astype(np.float32)
-    return _byte_table(bits).take(packed, mode="clip").view(np.float32)
+    fields: Array = _byte_table(bits).take(packed, mode="clip")
+    return fields.view(np.float32)
 
 
 def _as_matrix(name: str, x: Array, height: int, width: int) -> Array:
@@ -60,11 +61,12 @@ class BlockWeights(NamedTuple):
         values = _unpacked(self.packed[outputs], self.bits)
         scales, zero_points = self.scales[outputs], self.zero_points[outputs]
         if self.block_of is not None:
-            steps = values[:, : self.depth] - zero_points[:, self.block_of]
-            return np.multiply(steps, scales[:, self.block_of], out=steps)
-        blocks = values.reshape(*scales.shape, self.block_size)
-        blocks -= zero_points[..., None]
-        blocks *= scales[..., None]
+            values[:, : self.depth] -= zero_points[:, self.block_of]
+            values[:, : self.depth] *= scales[:, self.block_of]
+        else:
+            blocks = values.reshape(*scales.shape, self.block_size)
+            blocks -= zero_points[..., None]
+            blocks *= scales[..., None]
         return values[:, : self.depth]
 
 
@@ -199,7 +201,7 @@ def gather_block_quantized(
     size, wanted = shape[axis], indices.ravel()
     outside = (wanted < -size) | (wanted >= size)
     wanted = wanted % positive("the size of the gathered axis", size)
-    lead = (slice(None),) * axis
+    lead: Any = (slice(None),) * axis
 
     def pick(x: Array, at: Array) -> Array:
         picked = x[*lead, at]

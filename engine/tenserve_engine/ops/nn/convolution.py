@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import lru_cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,7 +15,6 @@ from tenserve_engine.ops.nn.operands import per_channel, positive, require_axes,
 from tenserve_engine.ops.nn.windows import Geometry, Ints, TransposedWindow, Window
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, Unknown
-from tenserve_engine.ops.tensor.operands import require_rank
 from tenserve_engine.ops.tensor.precision import widened
 
 # A block of patches should stay in cache, yet be wide enough to repay BLAS's packing of weights.
@@ -60,27 +60,27 @@ class Convolution:
         )
 
     def geometry(self, x: Array, weight: Array) -> Geometry:
-        _require_channels(x, weight, weight.shape[1:2], self.group, self.group)
-        return self.window.over(x.shape[2:], weight.shape[2:])
+        return _plan(self, x.shape, weight.shape, x.itemsize).geometry
 
     def convolve(self, x: Array, weight: Array) -> Array:
-        geometry = self.geometry(x, weight)
-        batch, group = len(x), self.group
-        shape = (batch, len(weight), *geometry.windows)
+        geometry, shape, count, read = _plan(self, x.shape, weight.shape, x.itemsize)
         if not (x.size and weight.size):
             return np.zeros(shape, x.dtype)
+        batch, group = len(x), self.group
         filters = weight.reshape(group, len(weight) // group, -1)
-        depth, count = filters.shape[2], math.prod(geometry.windows)
-        if geometry.extent == geometry.windows == geometry.image and not any(geometry.before):
+        depth = filters.shape[2]
+        if read is None:
             return (filters @ x.reshape(batch, group, depth, count)).reshape(shape)
-        patches = _patch_reader(geometry, x.shape[:2], group, x.itemsize)(x)
+        patches = read(x)
         if batch == 1 and patches.size <= _BLOCK_ELEMENTS:
-            return (filters @ _as_columns(patches, depth)).reshape(shape)
+            return (filters @ patches.copy().reshape(group, depth, count)).reshape(shape)
         y = np.empty((batch, group, filters.shape[1], count), x.dtype)
         line = count // geometry.windows[0]
         kernel_axes = (slice(None),) * (1 + len(geometry.kernel))
         for images, groups, lines in _blocks(y.shape, depth, line):
-            columns = _as_columns(patches[groups, *kernel_axes, images, lines], depth)
+            block = patches[groups, *kernel_axes, images, lines]
+            budget.reserve(block.nbytes)
+            columns = block.copy().reshape(len(block), depth, -1)
             target = y[images, groups, :, lines.start * line : lines.stop * line]
             if len(target) == 1:
                 np.matmul(filters[groups], columns, out=target[0])
@@ -105,24 +105,44 @@ def with_bias(y: Array, bias: Array | None) -> Array:
     return y
 
 
-def _require_channels(x: Array, weight: Array, each: Ints, repeats: int, group: int) -> None:
-    require_rank(weight, 3, "the weight")
-    require_axes("the input", x, weight.ndim)
-    if x.shape[1] != each[0] * repeats or len(weight) % group:
+def _require_fit(x: Ints, weight: Ints, group: int, *, transposed: bool = False) -> None:
+    if not len(x) == len(weight) > 2:
         raise OperatorError(
-            f"an input with {x.shape[1]} channels does not fit a weight of shape "
-            f"{list(weight.shape)} with group={group}"
+            f"the input has shape {list(x)} and the weight {list(weight)}; "
+            "they must have the same number of axes, and at least 3"
+        )
+    if x[1] != (weight[0] if transposed else weight[1] * group) or weight[0] % group:
+        raise OperatorError(
+            f"an input with {x[1]} channels does not fit a weight of shape {list(weight)} "
+            f"with group={group}"
         )
 
 
-@lru_cache(maxsize=1024)
+class _Plan(NamedTuple):
+    geometry: Geometry
+    output_shape: Ints
+    window_count: int
+    read_patches: Callable[[Array], Array] | None
+    """None where each pixel is its own patch."""
+
+
+@lru_cache(maxsize=2048)
+def _plan(convolution: Convolution, x: Ints, weight: Ints, itemsize: int) -> _Plan:
+    """All that follows from shapes alone, which would be most of a small convolution's time."""
+    _require_fit(x, weight, convolution.group)
+    geometry = convolution.window.over(x[2:], weight[2:])
+    pointwise = geometry.extent == geometry.windows == geometry.image and not any(geometry.before)
+    read = None if pointwise else _patch_reader(geometry, x[:2], convolution.group, itemsize)
+    return _Plan(geometry, (x[0], weight[0], *geometry.windows), math.prod(geometry.windows), read)
+
+
 def _patch_reader(
     geometry: Geometry, leading: Ints, group: int, itemsize: int
 ) -> Callable[[Array], Array]:
     """Views an input as [group, channel, *kernel, image, *windows], after padding it."""
     axes = list(zip(geometry.image, geometry.before, geometry.extent, strict=True))
     padded = (*leading, *(max(before + size, extent) for size, before, extent in axes))
-    inside = (..., *(slice(before, before + size) for size, before, _ in axes))
+    inside: Any = (..., *(slice(before, before + size) for size, before, _ in axes))
     image, channel, *steps = (itemsize * math.prod(padded[i + 1 :]) for i in range(len(padded)))
     batch, channels = leading[0], leading[1] // group
     shape = (group, channels, *geometry.kernel, batch, *geometry.windows)
@@ -143,11 +163,6 @@ def _patch_reader(
         return np.ndarray(shape, x.dtype, buffer, 0, strides)
 
     return read
-
-
-def _as_columns(patches: Array, depth: int) -> Array:
-    budget.reserve(patches.nbytes)
-    return np.ascontiguousarray(patches).reshape(len(patches), depth, -1)
 
 
 def _blocks(shape: Ints, depth: int, line: int) -> Iterator[tuple[slice, ...]]:
@@ -198,7 +213,7 @@ class ConvTranspose:
         )
 
     def __call__(self, x: Array, weight: Array, bias: Array | None = None, /) -> Array:
-        _require_channels(x, weight, weight.shape[:1], 1, self.group)
+        _require_fit(x.shape, weight.shape, self.group, transposed=True)
         geometry = self.window.over(x.shape[2:], weight.shape[2:])
         batch, group, made = len(x), self.group, weight.shape[1]
         depth, count = len(weight) // group, math.prod(geometry.windows)

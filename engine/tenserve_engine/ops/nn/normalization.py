@@ -122,7 +122,8 @@ def rms_normalization(
 def _spatial_sum_of_squares(x: Array) -> Array:
     if x.flags.c_contiguous:
         planes = _as_rows(x, 2)
-        return np.reshape(np.vecdot(planes, planes), x.shape[:2] + (1,) * (x.ndim - 2))
+        sums: Array = np.vecdot(planes, planes)
+        return sums.reshape(x.shape[:2] + (1,) * (x.ndim - 2))
     if x.ndim < 4:
         return spatial_sum(x * x)
     return spatial_sum(np.einsum("nch...,nch...->nc...", x, x))[:, :, None]
@@ -137,7 +138,8 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, epsilon:
         if members != 1:
             totals = np.add.reduce(sums.reshape(len(x), groups, members), 2)
             sums = totals.repeat(members, 1).reshape(sums.shape)
-        return sums / count
+        mean: Array = sums / count
+        return mean
 
     y: Array = x - group_mean(spatial_sum(x))
     variance = group_mean(_spatial_sum_of_squares(y))

@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -32,7 +33,7 @@ def images_and_channels(site: Site, position: int, axis: int) -> int | None:
 def _reduce_windows(x: Array, geometry: Geometry, combine: np.ufunc, neutral: float) -> Array:
     """Gives a new array, in the memory order of `x`."""
     for axis, count in enumerate(geometry.windows):
-        lead = (slice(None),) * (axis + 2)
+        lead: Any = (slice(None),) * (axis + 2)
         y = np.empty_like(x, shape=(*x.shape[: axis + 2], count, *x.shape[axis + 3 :]))
         if count * 4 <= geometry.kernel[axis]:
             for window, pixels in enumerate(_pixels_of_windows(geometry, axis)):

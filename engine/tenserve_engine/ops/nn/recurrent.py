@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from typing import Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -24,6 +23,8 @@ Step: TypeAlias = Callable[[Array, _State], _State]
 
 
 def recurrent_shapes(site: Site, hidden_axis: int = 2) -> list[PartialShape | None]:
+    if site.rank(0) != 3:
+        raise OperatorError(f"the input has {site.rank(0)} axes; it must have 3")
     directions, hidden = site.shape(2)[0], site.shape(2)[hidden_axis]
     first, second, _ = site.shape(0)
     if site.attributes.get("layout"):
@@ -109,7 +110,8 @@ class _Recurrent(ABC):
             for t in range(steps)[:: -1 if reverse else 1]:
                 following = step(projected[t], state)
                 if live is not None:
-                    following = tuple(map(partial(np.where, live[t]), following, state))
+                    pairs = zip(following, state, strict=True)
+                    following = tuple([np.where(live[t], new, old) for new, old in pairs])
                 state = following
                 y[t, d] = state[0]
             for final, value in zip(states, state, strict=True):
@@ -142,7 +144,7 @@ def _live_steps(lengths: Array | None, steps: int, batch: int) -> Array | None:
 @op("RNN", since=7, shape=recurrent_shapes, rows=_recurrent_rows)
 class RNN(_Recurrent):
     gates = 1
-    default_activations = ("Tanh",)
+    default_activations: ClassVar[tuple[str, ...]] = ("Tanh",)
 
     def __init__(
         self,

@@ -9,7 +9,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, dtypes
 from tenserve_engine.ops import budget, rows
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
-from tenserve_engine.ops.registry import Declaration, PartialShape, op
+from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.rules import dtype_attribute
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import integer, require_rank, scalar
@@ -135,28 +135,29 @@ def _cosine_sum(size: Array, periodic: int, datatype: int, *coefficients: float)
     return np.asarray(window).astype(dtypes.from_code(datatype))
 
 
-_WINDOW: Declaration = {
-    "shape": lambda site: site.dims(0),
-    "dtype": dtype_attribute("output_datatype"),
-}
+def _window_shape(site: Site) -> Shape:
+    return site.dims(0)
 
 
-@op("HannWindow", since=17, **_WINDOW)
+_OUTPUT_DTYPE = dtype_attribute("output_datatype")
+
+
+@op("HannWindow", since=17, shape=_window_shape, dtype=_OUTPUT_DTYPE)
 def hann_window(size: Array, /, *, output_datatype: int = 1, periodic: int = 1) -> Array:
     return _cosine_sum(size, periodic, output_datatype, 0.5, -0.5)
 
 
-@op("BlackmanWindow", since=17, **_WINDOW)
+@op("BlackmanWindow", since=17, shape=_window_shape, dtype=_OUTPUT_DTYPE)
 def blackman_window(size: Array, /, *, output_datatype: int = 1, periodic: int = 1) -> Array:
     return _cosine_sum(size, periodic, output_datatype, 0.42, -0.5, 0.08)
 
 
-@op("HammingWindow", since=17, until=28, **_WINDOW)
+@op("HammingWindow", since=17, until=28, shape=_window_shape, dtype=_OUTPUT_DTYPE)
 def exact_hamming_window(size: Array, /, *, output_datatype: int = 1, periodic: int = 1) -> Array:
     return _cosine_sum(size, periodic, output_datatype, 25 / 46, -21 / 46)
 
 
-@op("HammingWindow", since=29, **_WINDOW)
+@op("HammingWindow", since=29, shape=_window_shape, dtype=_OUTPUT_DTYPE)
 def hamming_window(
     size: Array,
     /,
@@ -173,7 +174,7 @@ def hamming_window(
     "MelWeightMatrix",
     since=17,
     shape=lambda site: (site.dims(1)[0] // 2 + 1, site.dims(0)[0]),
-    dtype=dtype_attribute("output_datatype"),
+    dtype=_OUTPUT_DTYPE,
 )
 def mel_weight_matrix(
     num_mel_bins: Array,

@@ -51,8 +51,8 @@ class Geometry:
     def axis_taps(self) -> list[list[Tap]]:
         return [list(self._taps_along(axis)) for axis in range(len(self.image))]
 
-    def taps(self) -> Iterator[tuple[Ints, tuple[slice, ...], tuple[slice, ...]]]:
-        """Each kernel position that meets the image, with its windows and their pixels."""
+    def taps(self) -> Iterator[tuple[Any, Any, Any]]:
+        """Each kernel position that meets the image, its windows and their pixels, as indices."""
         for taps in itertools.product(*self.axis_taps):
             position, windows, pixels = zip(*taps, strict=True)
             yield position, windows, pixels
@@ -60,13 +60,16 @@ class Geometry:
     def _taps_along(self, axis: int) -> Iterator[Tap]:
         size, count, stride = self.image[axis], self.windows[axis], self.strides[axis]
         dilation, before = self.dilations[axis], self.before[axis]
-        lowest = max(0, (before - (count - 1) * stride) // dilation)
-        for position in range(lowest, min(self.kernel[axis], (size + before) // dilation + 1)):
-            offset = position * dilation - before
+        position = 0
+        while position < self.kernel[axis] and (offset := position * dilation - before) < size:
             first, last = max(0, -(offset // stride)), min(count - 1, (size - 1 - offset) // stride)
             if first <= last:
                 pixels = slice(first * stride + offset, last * stride + offset + 1, stride)
                 yield Tap(position, slice(first, last + 1), pixels)
+                position += 1
+            else:
+                # Skip to where the last window that is still in the padding reaches the image.
+                position = max(position + 1, -((last * stride - before) // dilation))
 
 
 class _Axis(NamedTuple):

@@ -1,14 +1,10 @@
-"""Random one-node cases of ONNX Runtime's own operators."""
-
-from functools import partial
+"""ONNX Runtime's own operators."""
 
 import ml_dtypes
 import numpy as np
 
-from tests.engine.ops.nn.sweeps import case, sweep
+from tests.engine.ops.nn.sweeps.dice import microsoft, sweep
 from tests.support.arrays import ints, scalar
-
-microsoft = partial(case, opset=1, domain="com.microsoft")
 
 
 def _padding_masks(d, batch, tokens, keys):

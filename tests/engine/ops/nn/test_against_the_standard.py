@@ -8,8 +8,7 @@ from onnx.reference import ReferenceEvaluator
 from PIL import Image
 
 from tenserve_engine import load
-from tests.engine.ops.nn.microsoft_sweeps import microsoft
-from tests.engine.ops.nn.sweeps import SWEEPS, Dice, case
+from tests.engine.ops.nn.sweeps import SWEEPS, Dice, case, microsoft
 from tests.support.arrays import floats, ints, scalar
 from tests.support.oracle import MODES, assert_same
 from tests.support.rule_checks import assert_rules_hold
@@ -134,6 +133,19 @@ def test_group_normalization_was_scaled_by_group_before_opset_21():
     old = case("GroupNormalization", [x, scale, bias], 18, num_groups=2)
     new = case("GroupNormalization", [x, scale.repeat(3), bias.repeat(3)], 21, num_groups=2)
     assert_same(run(old), ReferenceEvaluator(new.model).run(None, new.feeds))
+
+
+def test_a_window_that_is_nearly_all_padding_takes_no_time():
+    huge = 2**40
+    one = case(
+        "MaxPool",
+        [floats([[1, 3, 2]])],
+        outputs=2,
+        kernel_shape=[huge],
+        strides=[huge],
+        pads=[huge - 1] * 2,
+    )
+    assert_same(run(one), [floats([[1, 3]]), ints([[0, 1]])])
 
 
 def test_an_even_lrn_window_reaches_further_up():

@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 from tenserve_engine import EngineError, LoadError, RunOptions, load
-from tests.engine.ops.nn.microsoft_sweeps import microsoft
-from tests.engine.ops.nn.sweeps import case
+from tests.engine.ops.nn.sweeps import case, microsoft
 from tests.support.arrays import floats, ints, scalar
 from tests.support.oracle import MODES, normal
 

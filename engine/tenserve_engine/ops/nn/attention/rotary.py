@@ -28,10 +28,8 @@ def rotated(x: Array, cos: Array, sin: Array, *, interleaved: bool) -> Array:
     require_broadcast_to(cos, (len(x), x.shape[2], pairs), "cos_cache, at these positions,")
     if 2 * pairs > x.shape[3]:
         raise OperatorError(f"it cannot rotate {2 * pairs} features of a head of {x.shape[3]}")
-    if interleaved:
-        first, second = np.s_[..., 0 : 2 * pairs : 2], np.s_[..., 1 : 2 * pairs : 2]
-    else:
-        first, second = np.s_[..., :pairs], np.s_[..., pairs : 2 * pairs]
+    step, partner = (2, 1) if interleaved else (1, pairs)
+    first, second = (np.s_[..., start : start + pairs * step : step] for start in (0, partner))
     wide, cos, sin = widened(x), widened(cos)[:, None], widened(sin)[:, None]
     y = wide.copy("K")
     y[first] = wide[first] * cos - wide[second] * sin

@@ -34,7 +34,7 @@ def _number(blocks: Array, at: int, form: str = "<f2") -> Array:
 def _fields(data: Array, bits: int, run: int) -> Array:
     """Of each run of bytes, the lowest field of every byte, then the next, and so on."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    fields = data.reshape(len(data), -1, 1, run) >> shifts & (2**bits - 1)
+    fields: Array = data.reshape(len(data), -1, 1, run) >> shifts & (2**bits - 1)
     return fields.reshape(len(data), -1).astype(np.float32)
 
 
@@ -47,7 +47,8 @@ def _grouped(values: Array, scales: Array, minima: Array | None = None) -> Array
 
 
 def _five_bits(data: Array) -> Array:
-    return _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1, 1)
+    values: Array = _fields(data[:, 4:], 4, 16) + 16 * _fields(data[:, :4], 1, 1)
+    return values
 
 
 def _looked_up(table: Array, data: Array, run: int) -> Array:

@@ -18,7 +18,7 @@ _UINT8 = np.dtype(np.uint8)
 
 @cache
 def limits_of(dtype: DType) -> tuple[float, float]:
-    info = ml_dtypes.iinfo(dtype) if dtypes.is_integer(dtype) else ml_dtypes.finfo(dtype)
+    info = (ml_dtypes.iinfo if dtypes.is_integer(dtype) else ml_dtypes.finfo)(dtype)
     return float(info.min), float(info.max)
 
 

@@ -36,7 +36,7 @@ def _half_pixel(i: Array, s: Stretch) -> Array:
 def _cropped(i: Array, s: Stretch) -> Array:
     start, end = i.dtype.type(s.start), i.dtype.type(s.end)
     if s.new == 1:
-        return i + 0.5 * (start + end) * (s.old - 1)
+        return np.full_like(i, 0.5 * (start + end) * (s.old - 1))
     source: Array = start * (s.old - 1) + i * (end - start) * (s.old - 1) / (s.new - 1)
     return source
 
@@ -166,7 +166,7 @@ def _resample_axis(x: Array, axis: int, taps: _Taps) -> Array:
     if taps.weights is None:
         source.take(taps.pixels[0], 1, y, "clip")
     else:
-        source = np.require(source, requirements="CA")
+        source = np.require(source, requirements=["C", "A"])
         outer, inner = max(1, _BLOCK_ELEMENTS // y[0].size), max(1, _BLOCK_ELEMENTS // y.shape[2])
         for i in range(0, len(y), outer):
             for j in range(0, new, inner):

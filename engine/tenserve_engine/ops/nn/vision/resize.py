@@ -54,7 +54,7 @@ def _scales_of(site: Site) -> Sequence[float]:
     if "scales" in site.attributes:
         return tuple(site["scales"])
     position = 1 if site.node.op_type == "Upsample" or site.node.version < 11 else 2
-    return site.array(position).tolist()  # type: ignore[no-any-return]
+    return tuple(site.array(position).tolist())
 
 
 def _has_sizes(site: Site) -> bool:

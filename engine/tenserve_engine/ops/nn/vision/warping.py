@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from functools import reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -58,7 +59,7 @@ class _Sampler(NamedTuple):
             for corner in itertools.product(*taps):
                 offsets, weights = zip(*corner, strict=True)
                 pixels = table.take(sum(offsets, origins), 0, mode="clip")
-                pixels *= math.prod(weights)[:, None]
+                pixels *= reduce(np.multiply, weights)[:, None]
                 y[block] += pixels
         return y.reshape(batch, points, channels)
 
@@ -82,7 +83,8 @@ class _Sampler(NamedTuple):
             period = 2 * (size - self.align_corners)
             index = index % period
             index = np.minimum(index, period - index - (not self.align_corners))
-        return index.clip(0, size - 1) * step
+        offsets: Array = index.clip(0, size - 1) * step
+        return offsets
 
 
 def _sampled_shape(site: Site) -> Shape:
