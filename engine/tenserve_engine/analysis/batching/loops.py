@@ -7,29 +7,25 @@ from typing import TypeAlias
 
 from tenserve_engine.analysis.batching.facts import SHARED, Batch, Fact, Refusal, Rows, Shared
 from tenserve_engine.analysis.batching.joins import join, same_facts
-from tenserve_engine.ir import Dim, Node, TensorType, dtypes
+from tenserve_engine.ir import Dim, Node, TensorType, dims, dtypes
 from tenserve_engine.ops.site import Site
 
 Body: TypeAlias = Callable[[Sequence[Fact]], list[list[Fact]]]
 """Gives the facts about a body's outputs, for each path through it."""
 
-_COUNTER = Fact(SHARED, TensorType(dtypes.INT64, ()))
-_SHARED_TRIPS = "runs as many times for every row as the rows' values or number decide"
-
 
 def follow_loop(site: Site, inputs: list[Fact], body: Body, batch: Batch) -> list[Fact]:
     node = site.node
-    limit, condition, *initial = inputs + [Fact(SHARED, None)] * (2 - len(inputs))
-    if not site.has(1):
-        condition = Fact(SHARED, TensorType(dtypes.BOOL, ()))
+    declared = zip(site["body"].inputs, (dtypes.INT64, dtypes.BOOL), strict=False)
+    controls = [Fact(SHARED, TensorType(t, (1,) if v.rank == 1 else ())) for v, t in declared]
 
     def iterate(carried: Sequence[Fact]) -> list[Fact]:
-        outputs = _single_path(node, body([_COUNTER, *carried]))
-        if not all(isinstance(fact.role, Shared) for fact in (limit, carried[0], outputs[0])):
-            raise Refusal.at(node, _SHARED_TRIPS)
+        goes_on, *outputs = _single_path(node, body([*controls, *carried]))
+        if not all(isinstance(fact.role, Shared) for fact in (*inputs[:2], goes_on)):
+            raise Refusal.at(node, "runs as many times for all rows as their values or number say")
         return outputs
 
-    (_, *carried), items = _invariant(node, [condition, *initial], iterate, batch)
+    carried, items = _invariant(node, inputs[2:], iterate, batch)
     trips = batch.some_size()
     return carried + [_stacked(node, item, 0, trips) for item in items]
 
@@ -70,8 +66,19 @@ def _invariant(
                 raise Refusal.at(node, "carries a value that does not keep its rows in one place")
             widened.append(fact)
         if same_facts(carried, widened):
-            return carried, outputs[len(carried) :]
+            # What an iteration emits has the sizes that went into it, not those that come out.
+            final = [_with_own_sizes(fact, batch) for fact in carried]
+            return final, outputs[len(carried) :]
         carried = widened
+
+
+def _with_own_sizes(fact: Fact, batch: Batch) -> Fact:
+    if not isinstance(fact.type, TensorType) or fact.shape is None:
+        return fact
+    shape = (
+        d if dims.is_determined(d) or batch.sways(d) else batch.some_size() for d in fact.shape
+    )
+    return replace(fact, type=TensorType(fact.type.dtype, tuple(shape)))
 
 
 def _single_path(node: Node, outcomes: list[list[Fact]]) -> list[Fact]:

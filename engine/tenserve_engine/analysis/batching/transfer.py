@@ -20,7 +20,15 @@ from tenserve_engine.ops.rows import in_element_order
 from tenserve_engine.ops.site import Site
 
 # The one input at which an operator may be told the size of the batch: it only sizes the output.
-_SIZE_INPUT = {"ConstantOfShape": 0, "Expand": 1, "Reshape": 1, "Resize": 3, "Slice": 2, "Tile": 1}
+_SIZE_INPUT = {
+    "AffineGrid": 1,
+    "ConstantOfShape": 0,
+    "Expand": 1,
+    "Reshape": 1,
+    "Resize": 3,
+    "Slice": 2,
+    "Tile": 1,
+}
 
 # These take a fixed input of size 1 beside a single row, but do not stretch it over more.
 _NEVER_BROADCAST = frozenset({"Concat", "GRU", "GatherElements", "GridSample", "LSTM", "RNN"})
@@ -28,7 +36,7 @@ _NEVER_BROADCAST = frozenset({"Concat", "GRU", "GatherElements", "GridSample", "
 # tf2onnx writes this for "to the end".
 _MORE_THAN_ANY_BATCH = 10**9
 
-_MIXES = "mixes, reorders or drops the rows of a batch"
+MIXES = "mixes, reorders or drops the rows of a batch"
 _COUNTS = "gives a result that depends on the number of rows in a batch"
 
 
@@ -95,7 +103,7 @@ class Transfer:
             try:
                 axis = found[0]
                 if axis is None or len(set(found)) > 1:
-                    raise self.refusal(_MIXES)
+                    raise self.refusal(MIXES)
                 self._check_shared_inputs(index, axis)
                 self._check_output(self.site.node.outputs[index], axis, size)
                 roles.append(Rows(axis, outer))

@@ -22,6 +22,7 @@ from tenserve_engine.analysis.batching.facts import (
 from tenserve_engine.analysis.batching.joins import join
 from tenserve_engine.analysis.batching.loops import follow_loop, follow_scan
 from tenserve_engine.analysis.batching.row_numbers import follow_row_numbers, numbers_the_rows
+from tenserve_engine.analysis.batching.sequences import SEQUENCE_OPERATORS, follow_sequence
 from tenserve_engine.analysis.batching.transfer import Transfer
 from tenserve_engine.analysis.shapes import (
     MAX_TRACKED_ELEMENTS,
@@ -142,6 +143,8 @@ class Walk:
 
     def _visit(self, node: Node) -> list[Role]:
         roles = [self._role(value) for value in node.inputs]
+        if node.op_type == "CastLike":
+            roles[1] = SHARED  # Only its element type is read.
         if all(role is SHARED for role in roles):
             return self._visit_shared(node)
         if node.op_type not in ("Shape", "Size"):
@@ -202,6 +205,8 @@ def _output_roles(step: Transfer) -> list[Role]:
             return [RowNumbers(0)]
         if any(isinstance(role, RowNumbers) for role in step.roles):
             return [follow_row_numbers(step)]
+        if step.operator.name in SEQUENCE_OPERATORS:
+            return [follow_sequence(step)]
         return step.output_roles()
     except RULE_FAILURES:
         raise step.refusal("has shapes or axes that are known only at run time") from None
