@@ -2,6 +2,7 @@
 
 import random
 import resource
+import signal
 import sys
 import time
 import traceback
@@ -14,6 +15,7 @@ from tenserve_engine import EngineError, load
 from tests.support.cases import CASES
 
 NUMBERS = [0, 1, -1, 2, 3, 5, 7, 8, 13, 64, 65, 10**6, 2**31 - 1, -(2**31), 2**40, 2**63 - 1]
+SECONDS_EACH = 5
 OPERATORS = sorted({schema.name for schema in onnx.defs.get_all_schemas()})
 
 
@@ -116,20 +118,27 @@ def try_to_load(data):
     return True
 
 
+def _give_up(*_):
+    raise RuntimeError(f"no verdict after {SECONDS_EACH} s of CPU")
+
+
 def main(first, count, *paths):
     resource.setrlimit(resource.RLIMIT_AS, (2**33, 2**33))
+    signal.signal(signal.SIGPROF, _give_up)
     models = [Path(path).read_bytes() for path in paths] or originals()
     loaded, faults, slowest = 0, set(), (0.0, None)
     for seed in range(int(first), int(first) + int(count)):
         data, start = damaged(models, seed), time.process_time()
+        signal.setitimer(signal.ITIMER_PROF, SECONDS_EACH)
         try:
             loaded += try_to_load(data)
         except Exception as error:
             frame = traceback.extract_tb(error.__traceback__)[-1]
             if (frame.filename, frame.lineno) not in faults:
                 faults.add((frame.filename, frame.lineno))
-                print(f"seed {seed}:", *traceback.format_exception(error, -3), flush=True)
+                print(f"seed {seed}:", *traceback.format_exception(error, -5), flush=True)
         slowest = max(slowest, (time.process_time() - start, seed))
+    signal.setitimer(signal.ITIMER_PROF, 0)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10
     print(f"{loaded} of {count} loaded, with {len(faults)} distinct faults")
     print(f"slowest: {slowest[0]:.2f} s of CPU (seed {slowest[1]}); peak memory: {peak} MB")
