@@ -23,7 +23,6 @@ from tenserve_engine import InputError
 # Up to these sizes, about a millisecond's work, codecs run on the event loop.
 _LARGE_BODY = 2**18
 _LARGE_OUTPUT = 2**17
-_DEFAULT_PRIORITY = 5
 
 
 class Form(NamedTuple):
@@ -78,7 +77,7 @@ class Inference:
 
     async def _check_inspection(self, exchange: Exchange, model: ServedModel, call: Call) -> None:
         """The engine itself says which inputs such a call lacks."""
-        if inner := [name for name in call.outputs if name not in model.outputs]:
+        if inner := sorted(call.outputs - model.output_names):
             try:
                 await asyncio.to_thread(lambda: [model.engine.spec(name) for name in inner])
             except InputError as error:
@@ -91,17 +90,17 @@ def _call(exchange: Exchange, model: ServedModel, question: Question) -> Call:
     parameters = question.parameters
     if parameters.sequence_id:
         raise InvalidRequest("the sequence extension is not supported; send the state as an input")
-    return Call(
-        question.inputs,
-        tuple(question.outputs) or model.output_names,
-        parameters.priority or _DEFAULT_PRIORITY,
-        exchange.started + parameters.timeout / 1e6 if parameters.timeout else None,
-        parameters.profile
-        or parameters.trace_nan
-        or not question.outputs.keys() <= model.outputs.keys(),
-        parameters.profile,
-        parameters.trace_nan,
-    )
+    call = Call(question.inputs, model.output_names)
+    if question.outputs:
+        call.outputs = frozenset(question.outputs)
+        call.inspects = not call.outputs <= model.output_names
+    if parameters.priority:
+        call.priority = parameters.priority
+    if parameters.timeout:
+        call.deadline = exchange.started + parameters.timeout / 1e6
+    if parameters.profile or parameters.trace_nan:
+        call.inspects, call.profile, call.trace_nan = True, parameters.profile, parameters.trace_nan
+    return call
 
 
 def _encode(
@@ -114,7 +113,8 @@ def _encode(
         reports["profile"] = {"seconds": ticket.computed, "nodes": nodes}
     if ticket.call.trace_nan:
         reports["first_nan"] = result.first_nan and asdict(result.first_nan)
-    reply = form.encode(question, model, result, reports, ticket.output_bytes > _LARGE_OUTPUT)
+    values = {name: result[name] for name in question.outputs} if question.outputs else result
+    reply = form.encode(question, model, values, reports, ticket.output_bytes > _LARGE_OUTPUT)
     offer = exchange.headers.get(b"accept-encoding")
     return _compressed(reply, offer) if offer else reply
 

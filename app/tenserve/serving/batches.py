@@ -26,7 +26,7 @@ class UnevenOutput(Exception):
 class Batch:
     pieces: Sequence[Piece]
     rows: int
-    outputs: tuple[str, ...]
+    outputs: frozenset[str]
     """All that any of its requests asks for."""
 
     @classmethod
@@ -34,8 +34,8 @@ class Batch:
         rows, outputs = 0, pieces[0].ticket.call.outputs
         for ticket, start, stop in pieces:
             rows += stop - start
-            if ticket.call.outputs != outputs:
-                outputs = tuple(sorted({*outputs, *ticket.call.outputs}))
+            if ticket.call.outputs is not outputs:
+                outputs |= ticket.call.outputs
         return cls(pieces, rows, outputs)
 
     @property
@@ -77,8 +77,9 @@ class Batch:
         for ticket, start, stop in self.pieces:
             begin, end = end, end + stop - start
             part = RunResult()
-            for name in ticket.call.outputs:
-                part[name] = _rows(result[name], axes[name], begin, end)
+            for name, value in result.items():
+                if name in ticket.call.outputs:
+                    part[name] = _rows(value, axes[name], begin, end)
             parts.append(part)
         return parts
 

@@ -49,7 +49,7 @@ class ServedModel:
         self.metadata = engine.metadata
         self.inputs = engine.inputs
         self.outputs = {spec.name: spec for spec in engine.outputs}
-        self.output_names = tuple(self.outputs)
+        self.output_names = frozenset(self.outputs)
         self.required_inputs = {spec.name for spec in self.inputs if spec.kind != "optional"}
         self.batching = engine.batching if config.batching and engine.batching.safe else None
         """None if its requests are never merged."""
@@ -110,9 +110,10 @@ class ServedModel:
 
     def run(self, batch: Batch, options: RunOptions, report: Report) -> None:
         """Run a batch once, and add it to the report if that works."""
+        outputs = None if batch.outputs == self.output_names else sorted(batch.outputs)
 
         def run_engine(inputs: dict[str, Any]) -> RunResult:
-            return self.engine.run(inputs, outputs=batch.outputs, options=options)
+            return self.engine.run(inputs, outputs=outputs, options=options)
 
         started, cpu_started = time.monotonic(), time.thread_time()
         results = batch.run(self.engine.batching, run_engine)

@@ -18,7 +18,7 @@ class Call:
     """What a caller wants of a model."""
 
     inputs: dict[str, Any]
-    outputs: tuple[str, ...]
+    outputs: frozenset[str]
     priority: int = 5
     """Lower is sooner."""
     deadline: float | None = None
@@ -77,7 +77,7 @@ class Ticket:
                 sizes.add(shape[axis])
                 shape = shape[:axis] + shape[axis + 1 :]
             form.append((value.dtype, shape))
-        if len(sizes) != 1 or 0 in sizes:
+        if len(sizes) != 1 or 0 in sizes or not batching.admits(self.call.inputs):
             return False
         self.rows, self.divisible = sizes.pop(), True
         self.form, self.shared = tuple(form), tuple(shared)

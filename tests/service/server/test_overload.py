@@ -19,6 +19,8 @@ from tests.support.small_models import (
 )
 
 ENDLESS = {"steps": FOREVER}
+# Unlike a plain one, a profiled run waits for a worker even when it is known to be quick.
+ON_A_WORKER = {"profile": True}
 POST = b"POST /v2/models/double/predict HTTP/1.1\r\nhost: localhost\r\n"
 
 
@@ -81,15 +83,19 @@ def test_a_full_queue_refuses_at_once_and_hang_ups_empty_it(server):
 def test_an_urgent_request_overtakes(server):
     with all_workers_held(server) as holders, pending(server, "count", ENDLESS):
         expect(server, in_flight=3, queued=1)
-        with pending(server, "count", {"steps": 2}, parameters={"priority": 1}) as urgent:
+        with pending(
+            server, "count", {"steps": 2}, parameters=ON_A_WORKER | {"priority": 1}
+        ) as urgent:
             expect(server, in_flight=4, queued=2)
             holders[0].close()
-            assert read_reply(urgent) == (200, {"outputs": {"total": 2}})
+            assert read_reply(urgent)[1]["outputs"] == {"total": 2}
 
 
 def test_a_deadline_fires_in_the_queue(server):
     with all_workers_held(server):
-        response = predict(server, "count", {"steps": 1}, parameters={"timeout": 50_000})
+        response = predict(
+            server, "count", {"steps": 1}, parameters=ON_A_WORKER | {"timeout": 50_000}
+        )
         assert response.status_code == 504
         expect(server, in_flight=2, queued=0)
 
