@@ -1,5 +1,6 @@
 """A loaded model: the engine's front door."""
 
+import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
@@ -16,7 +17,7 @@ from tenserve_engine.inspection.examples import example_inputs
 from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.names import Names, declared_spec
 from tenserve_engine.inspection.nodes import Nodes, Reporter
-from tenserve_engine.ir import Source
+from tenserve_engine.ir import Graph, Source
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.validation import resolve_operators
 from tenserve_engine.runtime.options import RunOptions, RunResult
@@ -112,11 +113,12 @@ class Model:
             raise InputError(f"inputs must be a dict by name, but got {type(inputs).__name__}")
         if isinstance(outputs, str):
             raise InputError(f"outputs must be a list of names, such as [{outputs!r}]")
-        names = tuple(outputs) if outputs else ()
-        call = self._resolve(tuple(inputs), names)
-        given = {value: admit(spec, inputs.get(name)) for name, value, spec in call.given}
+        call = self._resolve(tuple(inputs), () if outputs is None else tuple(outputs))
+        given = {}
+        for name, value, spec in call.given:
+            given[value] = admit(spec, inputs.get(name))
         result = self._runner.run(given, call.wanted, options)
-        for name in dict.fromkeys(names) if len(names) > 1 else ():
+        for name in call.reordered:
             result[name] = result.pop(name)
         return result
 
@@ -194,7 +196,17 @@ def load(
         cache=cache,
         node_id=catalog.id_of,
     )
+    weakref.finalize(runner, _release_weights, source.graph)
     return Model(source, operators, catalog, runner)
+
+
+def _release_weights(graph: Graph) -> None:
+    """Nodes and values form cycles, so the file would stay mapped until a full collection."""
+    for value in graph.constants:
+        value.constant = None
+    for node in graph.nodes:
+        for subgraph in node.subgraphs.values():
+            _release_weights(subgraph)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -144,9 +145,29 @@ def admit(spec: ValueSpec, given: Any) -> Any:
     if spec.kind == "map" and isinstance(given, Mapping):
         key_type = str if spec.dtype == dtypes.STRING else int | np.integer
         if all(isinstance(key, key_type) for key in given):
-            return dict(given)
+            return {key: _admit_entry(element, item) for key, item in given.items()}
         raise InputError(f"input {spec.name!r} must be {spec}, but has keys of another type")
     raise InputError(f"input {spec.name!r} must be {spec}, but got {type(given).__name__}")
+
+
+def _admit_entry(spec: ValueSpec, item: Any) -> Any:
+    """A map's numbers take its type, since Python's own do not tell float from double."""
+    if spec.kind != "tensor" or (isinstance(item, np.ndarray) and item.ndim):
+        return admit(spec, item)
+    if spec.dtype is None:
+        return item
+    if isinstance(item, np.ndarray | np.generic):
+        item = item.item()
+    if spec.dtype == dtypes.STRING:
+        if isinstance(item, str):
+            return item
+    elif isinstance(item, int | float):
+        with suppress(ArithmeticError, ValueError), np.errstate(over="raise"):
+            number = spec.dtype.type(item)
+            if dtypes.is_float(spec.dtype) or number == item:
+                return number
+    wanted = dtypes.name_of(spec.dtype)
+    raise InputError(f"input {spec.name!r} must have {wanted} values, but holds {item!r:.60}")
 
 
 def _admit_array(spec: ValueSpec, array: Array) -> Array:

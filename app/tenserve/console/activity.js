@@ -74,7 +74,11 @@ function totals({ requests, failures, seconds, queueSeconds, rows, runs }) {
   return h(
     "div.figures",
     figure("Requests", format.count(requests), "since the server started"),
-    figure("Failures", format.count(failures), format.percent(failures / (requests + failures || 1))),
+    figure(
+      "Failures",
+      format.count(failures),
+      format.percent(failures / (requests + failures || 1)),
+    ),
     figure("Mean latency", latency, `${format.duration(queueSeconds)} queued`),
     figure("Mean batch", runs ? format.compact(rows / runs) : "–", format.plural(runs, "run")),
   );

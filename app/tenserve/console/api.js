@@ -6,7 +6,9 @@ const STRING_OR_UNUSUAL = /"[^"\\]*(?:\\.[^"\\]*)*"|NaN|-?Infinity|(?<![\d.])-?\
 
 /** JSON as the server writes it. NaN, infinity and integers too long for a double become text. */
 export function parseJson(text) {
-  return JSON.parse(text.replace(STRING_OR_UNUSUAL, (word) => (word[0] === '"' ? word : `"${word}"`)));
+  return JSON.parse(
+    text.replace(STRING_OR_UNUSUAL, (word) => (word[0] === '"' ? word : `"${word}"`)),
+  );
 }
 
 async function request(path, options = {}) {
@@ -39,7 +41,8 @@ export const fetchServer = () => read("v2");
 export const fetchIndex = () => read("v2/repository/index", { method: "POST" });
 export const fetchModel = async (entry) => ({ ...entry, ...(await read(pathOf(entry))) });
 export const fetchExample = async (model) => (await read(`${pathOf(model)}/example`)).inputs;
-export const fetchStatistics = async (model) => (await read(`${pathOf(model)}/stats`)).model_stats[0];
+export const fetchStatistics = async (model) =>
+  (await read(`${pathOf(model)}/stats`)).model_stats[0];
 export const fetchNode = (model, id, signal) => read(`${pathOf(model)}/nodes/${id}`, { signal });
 
 export function fetchNodes(model, query, signal) {

@@ -71,7 +71,12 @@ async function branch(centre, neighbours, direction, fetchOne) {
   return near.flatMap((link, index) => {
     const box = { ...link, x: edge + spans[index] / 2, row: direction, towards: centre };
     const row = 2 * direction;
-    const outer = far[index].map((other, n) => ({ ...other, x: edge + n + 0.5, row, towards: box }));
+    const outer = far[index].map((other, n) => ({
+      ...other,
+      x: edge + n + 0.5,
+      row,
+      towards: box,
+    }));
     edge += spans[index];
     return [box, ...outer];
   });

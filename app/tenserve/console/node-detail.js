@@ -50,7 +50,11 @@ function factsOf(model, node) {
       : h("li.muted", "left out");
   const links = (others) =>
     others.length ? growing(others, 8, (shown) => h("ul.mono", shown.map(item))) : null;
-  const inside = node.parent && [node.subgraph, " of ", link(node.parent.id, nodeName(node.parent))];
+  const inside = node.parent && [
+    node.subgraph,
+    " of ",
+    link(node.parent.id, nodeName(node.parent)),
+  ];
 
   if (node.kind !== "operator") {
     const elements = node.size != null && format.plural(node.size, "element");
@@ -64,11 +68,11 @@ function factsOf(model, node) {
     ];
   }
   const fusion = node.fused_into;
-  const others = fusion?.node_ids.filter((id) => id !== node.id) ?? [];
+  const others = fusion?.nodes.filter((other) => other.id !== node.id) ?? [];
   const fate = FATES[node.fate] ?? [
     "Fused into ",
     badge(fusion.op_type, "good"),
-    others.length > 0 && [" with", others.map((id) => [" ", link(id, `#${id}`)])],
+    others.map((other, index) => [index ? ", " : " with ", link(other.id, other.summary)]),
   ];
   const attributes = Object.entries(node.attributes).map(([name, value]) =>
     h("li", h("span.muted", name), " ", typeof value === "string" ? value : JSON.stringify(value)),

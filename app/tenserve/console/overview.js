@@ -24,7 +24,11 @@ export function overviewView(model) {
       figure("Format", `.${metadata.format}`, opsets[0]),
       figure("Parameters", format.compact(metadata.parameter_count), weights),
       figure("Operators", format.count(total), format.plural(counts.length, "type")),
-      figure("Batching", batching.enabled ? "On" : "Off", `${batching.safe ? "" : "not "}proved safe`),
+      figure(
+        "Batching",
+        batching.enabled ? "On" : "Off",
+        `${batching.safe ? "" : "not "}proved safe`,
+      ),
     ),
     h(
       "div.columns",
@@ -36,7 +40,10 @@ export function overviewView(model) {
       ),
       h(
         "div.stack",
-        card("Operators", growing(counts, 8, (shown) => operatorBars(model, shown))),
+        card(
+          "Operators",
+          growing(counts, 8, (shown) => operatorBars(model, shown)),
+        ),
         card("File", facts([["Format", metadata.format], ...file])),
       ),
     ),

@@ -27,7 +27,10 @@ export function profileCard(model, steps) {
 
   draw("node");
   const summary = `${format.duration(total)} in ${format.plural(steps.length, "step")}`;
-  return card(["Profile", h("span.muted.small", summary), segmented("Group", GROUPINGS, draw)], chart);
+  return card(
+    ["Profile", h("span.muted.small", summary), segmented("Group", GROUPINGS, draw)],
+    chart,
+  );
 }
 
 function byNode(model, steps) {

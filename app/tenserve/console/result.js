@@ -25,7 +25,10 @@ function nanNotice(model, origin) {
   const href = linkTo(model, "nodes", { node: origin.node_id });
   const node = h("a", { href }, origin.name || origin.output);
   const kind = origin.kind === "nan" ? "NaN" : "infinity";
-  return h("div.notice.warn", h("p", `The first ${kind} came from `, node, ` (${origin.op_type}).`));
+  return h(
+    "div.notice.warn",
+    h("p", `The first ${kind} came from `, node, ` (${origin.op_type}).`),
+  );
 }
 
 function output(name, value) {
@@ -42,14 +45,19 @@ function contents(items, shape) {
   if (!isNumeric) return preview(items, JSON.stringify);
   const isOneRow = shape.at(-1) === items.length;
   if (isOneRow && items.length <= MAX_BARS) return chart([...items.entries()]);
-  return [statistics(items), isOneRow && ranked([...items.entries()]), preview(items, format.number)];
+  return [
+    statistics(items),
+    isOneRow && ranked([...items.entries()]),
+    preview(items, format.number),
+  ];
 }
 
-function chart(pairs) {
+/** Bars start at `floor`. */
+function chart(pairs, floor = 0) {
   return bars(
     pairs.map(([key, item]) => ({
       label: String(key),
-      value: Number.isFinite(item) ? item : 0,
+      value: Number.isFinite(item) ? item - floor : 0,
       text: format.number(item),
     })),
   );
@@ -58,7 +66,8 @@ function chart(pairs) {
 function ranked(pairs) {
   if (pairs.length <= MAX_BARS) return chart(pairs);
   const largest = pairs.filter(([, item]) => Number.isFinite(item)).sort((a, b) => b[1] - a[1]);
-  return [h("p.eyebrow", "Largest"), chart(largest.slice(0, TOP_COUNT))];
+  const floor = Math.min(0, largest.at(-1)?.[1] ?? 0);
+  return [h("p.eyebrow", "Largest"), chart(largest.slice(0, TOP_COUNT), floor)];
 }
 
 function statistics(items) {
@@ -73,7 +82,10 @@ function statistics(items) {
   if (finite.length < items.length) {
     figures.push(["not finite", format.count(items.length - finite.length)]);
   }
-  return h("p.statistics", figures.map(([name, text]) => h("span", h("span.muted", name), text)));
+  return h(
+    "p.statistics",
+    figures.map(([name, text]) => h("span", h("span.muted", name), text)),
+  );
 }
 
 function preview(items, spell) {

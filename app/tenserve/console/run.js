@@ -21,7 +21,10 @@ export function runView(model) {
     spellcheck: "false",
   });
   const traceNan = h("input", { type: "checkbox" });
-  const results = h("div.stack.results", card("Result", empty("Nothing has run yet", "Press Run.")));
+  const results = h(
+    "div.stack.results",
+    card("Result", empty("Nothing has run yet", "Press Run.")),
+  );
   const curl = h("div");
   const buttons = [
     h("button.primary", { value: "run", disabled: true, title: "Ctrl+Enter" }, "Run"),
@@ -38,7 +41,10 @@ export function runView(model) {
       fields = model.inputs.map((spec, index) => field(spec, index));
       showProblem(results, error, loadExample);
     }
-    fill(inputs, fields.map((field) => field.element));
+    fill(
+      inputs,
+      fields.map((field) => field.element),
+    );
     for (const button of buttons) button.disabled = false;
   }
 

@@ -24,7 +24,10 @@ export function empty(title, hint) {
 /** Pairs of a term and its value. Those with no value are left out. */
 export function facts(pairs) {
   const known = pairs.filter(([, value]) => value != null && value !== "" && value.length !== 0);
-  return h("dl.facts", known.map(([term, value]) => [h("dt", term), h("dd", value)]));
+  return h(
+    "dl.facts",
+    known.map(([term, value]) => [h("dt", term), h("dd", value)]),
+  );
 }
 
 export function figure(label, value, note) {
@@ -51,7 +54,10 @@ export function growing(items, step, render) {
   const element = h("div.growing");
   const show = (shown) => {
     const rest = items.length - shown;
-    const more = () => show(shown + Math.max(step, 100)).querySelector(".more")?.focus();
+    const more = () =>
+      show(shown + Math.max(step, 100))
+        .querySelector(".more")
+        ?.focus();
     return fill(
       element,
       render(items.slice(0, shown)),
@@ -68,7 +74,11 @@ export function segmented(label, choices, onchange) {
     h("label", h("input", { type: "radio", name, value, checked: index === 0 }), h("span", text)),
   );
   const changed = (event) => onchange(event.target.value);
-  return h("div.segmented", { role: "radiogroup", "aria-label": label, onchange: changed }, options);
+  return h(
+    "div.segmented",
+    { role: "radiogroup", "aria-label": label, onchange: changed },
+    options,
+  );
 }
 
 /** An error, with a way to try again. An aborted request is no error, and shows nothing new. */

@@ -11,10 +11,12 @@ from tenserve_engine.signature import ValueSpec
 
 @dataclass(frozen=True, slots=True)
 class Call:
-    """Both parts are in one canonical order, so that equal calls share the runner's program."""
+    """Values are in one canonical order, so that equal calls share the runner's program."""
 
     given: tuple[tuple[str, Value, ValueSpec], ...]
     wanted: dict[str, Value]
+    reordered: tuple[str, ...]
+    """The outputs in the caller's order, if that is another."""
 
 
 def resolve_call(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Call:
@@ -37,7 +39,11 @@ def resolve_call(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]
     given.update(absent)
     inner = sorted(given.difference(graph.inputs), key=lambda value: value.name)
     ordered = [value for value in graph.inputs if value in given] + inner
-    return Call(tuple((value.name, value, names.input_spec(value)) for value in ordered), wanted)
+    return Call(
+        tuple((value.name, value, names.input_spec(value)) for value in ordered),
+        wanted,
+        () if list(chosen) == list(wanted) else tuple(chosen),
+    )
 
 
 def frontier(names: Names, inputs: Collection[str]) -> list[str]:

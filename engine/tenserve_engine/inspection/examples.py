@@ -3,8 +3,10 @@
 A file seldom says which sizes and values are valid, so these follow the names that exporters use.
 """
 
+import math
 import re
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +20,10 @@ _TOKENS = 8
 _IMAGE_SIDE = 224
 _SAMPLE_RATE = 16000
 _MAX_ID = 100
-_MAX_ELEMENTS = 2**30
+_MAX_RANK = 64
+# A file can declare any size, so only a caller who chooses sizes gets very large examples.
+_MAX_ELEMENTS = 2**25
+_MAX_CHOSEN_ELEMENTS = 2**30
 
 _CACHE = re.compile("past|cache(?!_pos)", re.IGNORECASE)
 _SIZES_BY_DIMENSION_NAME = {
@@ -59,6 +64,7 @@ def _check_dims(specs: Sequence[ValueSpec], dims: Mapping[str, int]) -> None:
 class _Examples:
     def __init__(self, graph: Graph, specs: Sequence[ValueSpec], dims: Mapping[str, int]) -> None:
         self._sizes = dict(dims)
+        self._room = _MAX_CHOSEN_ELEMENTS if dims else _MAX_ELEMENTS
         self._random = np.random.default_rng(0)
         self._table_sizes = _table_sizes(graph)
         self._past, self._tokens = 0, _TOKENS
@@ -70,10 +76,11 @@ class _Examples:
     def value(self, spec: ValueSpec) -> Any:
         if spec.kind == "tensor":
             return self._tensor(spec, self._shape(spec))
-        element = self.value(spec.element or ValueSpec(spec.name))
+        element = spec.element or ValueSpec(spec.name)
         if spec.kind == "map":
-            return {"example" if spec.dtype == dtypes.STRING else 1: element.flat[0]}
-        return [element] if spec.kind == "sequence" else element
+            key = "example" if spec.dtype == dtypes.STRING else 1
+            return {key: self.value(replace(element, shape=()))}
+        return [self.value(element)] if spec.kind == "sequence" else self.value(element)
 
     def _note_length(self, spec: ValueSpec, shape: tuple[int, ...]) -> None:
         if _CACHE.search(spec.name) and len(shape) >= 3:
@@ -108,7 +115,8 @@ class _Examples:
         return _guess_signal_size(spec, axis, name)
 
     def _tensor(self, spec: ValueSpec, shape: tuple[int, ...]) -> Array:
-        if np.prod(shape, dtype=float) > _MAX_ELEMENTS:
+        self._room -= math.prod(size or 1 for size in shape)
+        if self._room < 0 or len(shape) > _MAX_RANK:
             raise InputError(f"an example of input {spec.name!r} is too large: {list(shape)}")
         dtype = dtypes.FLOAT32 if spec.dtype is None else spec.dtype
         if dtype == dtypes.STRING:

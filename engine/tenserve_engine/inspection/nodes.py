@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeAlias, get_args, overload
 
@@ -36,7 +36,7 @@ class Fusion:
     """One step of a run, and the operators of the file that it stands for."""
 
     op_type: str
-    node_ids: tuple[int, ...]
+    nodes: tuple[NodeLink, ...]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -147,8 +147,8 @@ class Reporter:
         if step := self._steps.get(node):
             fate = "runs"
             if len(step.origins) > 1 or step.op_type != node.op_type:
-                ids = sorted(map(self.catalog.id_of, set(step.origins)))
-                fate, fusion = "fused", Fusion(step.op_type, tuple(ids))
+                members = sorted(set(step.origins), key=self.catalog.id_of)
+                fate, fusion = "fused", Fusion(step.op_type, tuple(map(self._link, members)))
         return replace(
             info,
             op_type=node.op_type,
@@ -221,7 +221,7 @@ def _summarised(attribute: Any) -> Any:
 
 def _plain(item: Any) -> Any:
     if isinstance(item, NodeLink | Fusion):
-        return _plain(asdict(item))
+        return {name: _plain(getattr(item, name)) for name in item.__slots__}
     if isinstance(item, Mapping):
         return {key: _plain(entry) for key, entry in item.items()}
     if isinstance(item, tuple):

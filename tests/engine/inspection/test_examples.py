@@ -51,6 +51,11 @@ def test_ids_stay_inside_their_table():
     assert set(np.unique(model.example_inputs()["ids"])) == {1, 2}
 
 
+def test_a_file_cannot_ask_for_a_huge_example():
+    with pytest.raises(InputError, match="too large"):
+        model_taking("float[20000, 20000] x").example_inputs()
+
+
 def test_containers_are_filled():
     model = model_taking("seq(float[2]) s, map(string, float) m, optional(int64[1]) o")
     inputs = model.example_inputs()

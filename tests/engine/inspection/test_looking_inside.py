@@ -50,6 +50,7 @@ def test_asking_for_intermediate_values_leaves_ordinary_runs_fused(model, inputs
         profile = model.run(inputs, options=RunOptions(profile=True)).profile
         return [(step.op_type, step.node_ids) for step in profile]
 
+    model.run(inputs)  # The first run of a shape also works out its shape arithmetic.
     before = steps()
     model.run(inputs, outputs=FUSED_AWAY)
     assert steps() == before

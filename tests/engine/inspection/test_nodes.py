@@ -60,7 +60,7 @@ def test_each_operator_says_what_became_of_it(nodes):
         "double": "runs",
     }
     fusion = nodes["layer_bias"].fused_into
-    assert fusion.node_ids == (nodes["layer_product"].id, nodes["layer_bias"].id)
+    assert [link.name for link in fusion.nodes] == ["layer_product", "layer_bias"]
     assert {node.fate for node in load(DATA, optimize=False).nodes.find(op="Add")} == {"runs"}
 
 

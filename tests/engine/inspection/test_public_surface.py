@@ -1,6 +1,5 @@
 """What `import tenserve_engine` offers, and how `load` and `describe` treat their arguments."""
 
-import gc
 import subprocess
 import sys
 import weakref
@@ -107,5 +106,4 @@ def test_dropping_a_model_frees_it_and_its_mapping(tmp_path):
     reference = weakref.ref(model)
     del model
     assert reference() is None
-    gc.collect()
     assert str(path) not in Path("/proc/self/maps").read_text()

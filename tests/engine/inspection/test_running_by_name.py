@@ -114,6 +114,27 @@ def test_an_optional_input_may_be_left_out():
     assert [bool(model.run(inputs)["y"]) for inputs in ({}, {"x": None}, {"x": B})] == [0, 0, 1]
 
 
+def vectorizer(value_type):
+    node = 'ai.onnx.ml.DictVectorizer<string_vocabulary=["a", "b"]>(x)'
+    text = f"g (map(string, {value_type}) x) => (y) {{ y = {node} }}"
+    return load(parse(text, domains={"ai.onnx.ml": 1}))
+
+
+@pytest.mark.parametrize(("value_type", "dtype"), [("float", "f"), ("double", "d"), ("int64", "q")])
+def test_a_maps_numbers_take_its_type(value_type, dtype):
+    result = vectorizer(value_type).run({"x": {"a": 2, "b": np.float16(3)}})
+    assert_same(result, {"y": np.array([[2, 3]], dtype)})
+
+
+@pytest.mark.parametrize(
+    ("value_type", "item"),
+    [("float", "1"), ("float", 1e300), ("int64", 0.5), ("int64", 2**70), ("int64", np.nan)],
+)
+def test_a_maps_values_must_fit(value_type, item):
+    with pytest.raises(InputError, match=r"input 'x' must have .* values, but holds"):
+        vectorizer(value_type).run({"x": {"a": item}})
+
+
 def test_rten_inputs_take_wider_integers_that_fit(tmp_path):
     load(parse("g (int64[n] x) => (int64[n] y) { y = Neg(x) }")).save(tmp_path / "m.rten")
     model = load(tmp_path / "m.rten")

@@ -100,7 +100,7 @@ def test_runs_the_demo_finds_a_node_and_shows_the_profile(server, page):
 
     link(page, "Activity").click()
     expect(page.locator(".figure", has_text="Requests").locator("strong")).to_have_text("4")
-    expect(page.get_by_text("0 requests/s")).to_be_visible()
+    expect(page.locator(".current").first).to_have_text("0 requests/s")
     assert all(url.startswith(server.url) for url in urls)
 
 
@@ -155,6 +155,7 @@ def test_nothing_overflows_a_phone(server, page, tab):
     page.goto(f"{server.url}/#model=hostile&tab={tab}")
     page.locator(".verdict, .graph, .field code, .time-chart").first.wait_for()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
+    expect(page.locator("#models [aria-current]")).to_be_in_viewport(ratio=0.9)
 
 
 def test_works_under_a_base_path(server, page):
