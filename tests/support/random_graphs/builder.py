@@ -38,7 +38,7 @@ class Builder:
         return f"{prefix}{self._count}"
 
     def input(self, *shape, kind="normal"):
-        """`kind` is `normal` for floats, or `mask` for int64 zeros and ones."""
+        """`kind` is `normal` or `finite` for floats, or `mask` for int64 zeros and ones."""
         name = self.name("x")
         self.inputs[name] = kind, shape
         return Tensor(name, shape)
@@ -124,7 +124,7 @@ class Builder:
                 array[..., :1] = 1
             else:
                 array = np.array(self.rng.standard_normal(shape), np.float32)
-                for value in special if array.size else ():
+                for value in special if array.size and kind == "normal" else ():
                     array.flat[self.rng.integers(array.size)] = value
             feeds[name] = self._scattered(array)
         return feeds

@@ -83,7 +83,7 @@ def normalization(b, x):
 
 def quantized(b, x):
     """Starts from an input of its own, since rounding would magnify any earlier difference."""
-    source, columns = b.input(*b.pick(("n",), ("n", "s")), x.shape[-1]), b.width()
+    source, columns = b.input(*b.pick(("n",), ("n", "s")), x.shape[-1], kind="finite"), b.width()
     q, scale, zero = b.several(3, "DynamicQuantizeLinear", source)
     dtype, per_column = b.pick(np.int8, np.uint8), b.pick((), (columns,))
     # ONNX Runtime's products saturate on AVX2 with signed weights of more than 7 bits.

@@ -14,7 +14,6 @@ from tenserve_engine.ops.flow.operands import (
     as_condition,
     as_integer,
     as_tensor,
-    check_arity,
     describe,
 )
 from tenserve_engine.ops.registry import Body, op
@@ -24,8 +23,6 @@ from tenserve_engine.ops.site import Site, Unknown
 def _types(site: Site) -> Types:
     body: Graph = site["body"]
     carried = [value and value.type for value in site.node.inputs[2:]]
-    if len(body.inputs) != len(carried) + 2 or len(body.outputs) <= len(carried):
-        raise Unknown
     controls = [
         TensorType(dtype, _control_shape(value.type))
         for dtype, value in zip((dtypes.INT64, dtypes.BOOL), body.inputs, strict=False)
@@ -78,20 +75,18 @@ def loop(
     /,
     *carried: Any,
     body: Body,
-    output_count: int,
 ) -> tuple[Any, ...]:
     """A body that gives false ends the loop even if the node has no condition input.
 
     The standard has that value ignored, but ONNX Runtime obeys it and exporters rely on that.
     """
-    check_arity(body, len(carried) + 2, max(len(carried), output_count) + 1)
     counter_shape, condition_shape = map(_control_shape, body.input_types[:2])
     true = np.ones(condition_shape, np.bool_)
     true.flags.writeable = False
     going = condition is None or as_condition(condition)
     limit = None if trip_count is None else as_integer(trip_count, "the trip count")
     first_slice = len(carried) + 1
-    histories: list[list[Array]] = [[] for _ in range(output_count - len(carried))]
+    histories: list[list[Array]] = [[] for _ in body.output_types[first_slice:]]
     held = 0
     for iteration in itertools.count() if limit is None else range(limit):
         if not going:

@@ -6,7 +6,6 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
-from tenserve_engine.ops.registry import Body
 
 ARRAY_OVERHEAD = 128
 """The bytes that an array takes besides its elements, which matter when a loop keeps many."""
@@ -34,15 +33,6 @@ def as_sequence(value: Any) -> list[Any]:
     if not isinstance(value, list):
         raise OperatorError(f"the input must be a sequence, not {describe(value)}")
     return value
-
-
-def check_arity(body: Body, inputs: int, outputs: int) -> None:
-    """A subgraph takes exactly this many inputs, and gives at least this many outputs."""
-    if len(body.input_types) != inputs or len(body.output_types) < outputs:
-        raise OperatorError(
-            f"its subgraph must take {inputs} inputs and give {outputs} outputs, "
-            f"but takes {len(body.input_types)} and gives {len(body.output_types)}"
-        )
 
 
 def describe(value: Any) -> str:

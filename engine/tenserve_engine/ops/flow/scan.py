@@ -10,7 +10,7 @@ from tenserve_engine.ir import Array, Dim, TensorType, ValueType, dims
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.flow.joins import Types, infer_iterations
 from tenserve_engine.ops.flow.loop import checked_slice
-from tenserve_engine.ops.flow.operands import as_tensor, check_arity
+from tenserve_engine.ops.flow.operands import as_tensor
 from tenserve_engine.ops.registry import Body, op
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 
@@ -38,7 +38,7 @@ def _batched_types(site: Site) -> Types:
 
 def _infer_body(site: Site, state: Types, slices: Types) -> tuple[Types, Types]:
     body = site["body"]
-    if len(body.inputs) != len(state) + len(slices) or len(body.outputs) < len(state):
+    if len(body.outputs) < len(state):
         raise Unknown
     return infer_iterations(site, body, [], state, slices, first_output=0)
 
@@ -75,10 +75,8 @@ def scan(
     scan_input_directions: tuple[int, ...] = (),
     scan_output_axes: tuple[int, ...] = (),
     scan_output_directions: tuple[int, ...] = (),
-    output_count: int,
 ) -> tuple[Any, ...]:
     state, scanned = _divided(inputs, num_scan_inputs)
-    check_arity(body, len(inputs), max(len(state), output_count))
     produced = len(body.output_types) - len(state)
     in_axes = _one_each("scan_input_axes", scan_input_axes, len(scanned))
     in_steps = _steps("scan_input_directions", scan_input_directions, len(scanned))
@@ -103,11 +101,9 @@ def scan_batches(
     body: Body,
     num_scan_inputs: int,
     directions: tuple[int, ...] = (),
-    output_count: int,
 ) -> tuple[Array, ...]:
     """In opset 8, axis 0 is a batch and axis 1 is scanned, each row up to its own length."""
     state, scanned = _divided(inputs, num_scan_inputs)
-    check_arity(body, len(inputs), max(len(state), output_count))
     steps = _steps("directions", directions, len(scanned))
     shapes = [list(as_tensor(x, "an input").shape) for x in inputs]
     leading = shapes[-1][:2]
@@ -137,6 +133,8 @@ def _iterate(
 ) -> tuple[Sequence[Any], list[Array]]:
     """Run the body along axis 0 of each series; gives the final state and the stacked outputs."""
     length, kept = len(series[0]), len(state)
+    if len(body.output_types) < kept:
+        raise OperatorError(f"its body must give a new value for each of its {kept} states")
     if any(len(x) != length for x in series):
         raise OperatorError(f"the scan inputs differ in length: {[len(x) for x in series]}")
     if length == 0:

@@ -16,7 +16,6 @@ from tenserve_engine.ops.flow.operands import (
     as_integer,
     as_sequence,
     as_tensor,
-    check_arity,
     describe,
 )
 from tenserve_engine.ops.registry import Body, op
@@ -149,7 +148,6 @@ def sequence_map(
     sequence: list[Array], /, *others: Array | list[Array], body: Body, output_count: int
 ) -> tuple[list[Array], ...]:
     length = len(as_sequence(sequence))
-    check_arity(body, len(others) + 1, output_count)
     columns = [x if isinstance(x, list) else [x] * length for x in (sequence, *others)]
     if any(len(column) != length for column in columns):
         raise OperatorError(f"the sequences differ in length: {list(map(len, columns))}")

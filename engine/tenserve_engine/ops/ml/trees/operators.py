@@ -142,6 +142,8 @@ class TreeEnsembleClassifier:
         self._implies_first_class = self._lone_column == 0 and len(base) < 2
         if classes == 2 and len(base) == 1:
             base = np.roll([base[0], 0], self._lone_column or 0)
+        elif len(base) == 2 and self._lone_column is not None:
+            base[1 - self._lone_column] = 0
         self._base = _one_per_score(base, classes)
 
     def __call__(self, x: Array, /) -> tuple[Array, Array]:
