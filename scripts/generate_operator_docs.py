@@ -23,7 +23,7 @@ and `custom_ops` adds your own. Model-local functions run wherever their operato
   is {newest}. Ranges are listed apart where the form or the meaning changed.
 - **Batching** says whether rows of a batch can pass through the operator and stay apart. That
   also depends on the node: a sum over the batch axis mixes them. `model.batching` gives the verdict
-  for a whole model.
+  for a whole model, and also follows `Shape`, `Size`, `If`, `Loop` and `Scan`.
 
 ## Conformance
 
@@ -46,7 +46,7 @@ assert outputs["y"].tolist() == [0, 2]
 
 | Case | What happens |
 |---|---|
-| float16 and bfloat16 arithmetic | Each operator computes in float32 and rounds once |
+| float16 and bfloat16 arithmetic | It is done in float32, and rounded at most once an operator |
 | Integer `Div` or `Mod` by zero | An error |
 | An index outside its axis | An error that names the index |
 | `Cast` from a float to text | Eight significant digits, as in ONNX Runtime |

@@ -57,14 +57,14 @@ def _sort_keys(x: Array, *, largest: bool) -> Array:
 def _first_in_order(keys: Array, k: int) -> Array:
     """Where the k smallest keys of the last axis are, ties going to the earlier."""
     size = keys.shape[-1]
-    if keys.itemsize > 4 or size > 2**_POSITION_BITS or not k:
+    if keys.itemsize > 4 or size > 1 << _POSITION_BITS or not k:
         return keys.argsort(kind="stable")[..., :k]
     # With its position in its low bits every key is distinct, so unstable selection will do.
     tagged = keys.astype(np.int64, order="C")
     tagged <<= _POSITION_BITS
     tagged |= np.arange(size)
     tagged.partition(k - 1)
-    return np.sort(tagged[..., :k]) & (2**_POSITION_BITS - 1)
+    return np.sort(tagged[..., :k]) & ((1 << _POSITION_BITS) - 1)
 
 
 def _top_k_shape(site: Site) -> PartialShape:
