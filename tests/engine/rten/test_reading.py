@@ -149,6 +149,20 @@ MEANINGS = {
         [3, 1],
     ),
     "and used as indices": ("t = Less(a, b) y = Gather(b, t)", [ints(9, 1), ints(5, 6)], [5, 6]),
+    "a loop may count with a mask": (
+        """t = Less(a, b)
+        y = Loop(seven, "", t) <body = g (int32 i, int32 go, int32[] n) => (int32 go, int32[] m) {
+            m = Add(n, t)
+        }>""",
+        [ints(1, 7), ints(2, 3)],
+        [8, 0],
+    ),
+    "branches may differ in kind": (
+        """y = If(a) <then_branch = t () => (int32[] r) { r = Less(a, b) },
+                      else_branch = e () => (int32[] r) { r = Shape(b) }>""",
+        [ints(5), ints(9, 1)],
+        [1, 0],
+    ),
     "a cast to bool keeps the number": ("y = Cast<to = 9>(a)", [ints(2, 0), ints(0)], [2, 0]),
 }
 

@@ -20,9 +20,8 @@ WRITERS = {
 }
 
 
-def steps_of(model, feeds):
-    profile = model.run(feeds, options=RunOptions(profile=True)).profile
-    return Counter(step.op_type for step in profile if step.op_type != "Cast")
+def steps_of(results):
+    return Counter(step.op_type for step in results.profile)
 
 
 @pytest.mark.parametrize("writer", WRITERS if EVERYTHING else ["converter-v2", "ours-v1"])
@@ -32,11 +31,12 @@ def test_is_the_twin_of_its_source(name, writer, tmp_path):
     path = WRITERS[writer](onnx.load(source).SerializeToString(), tmp_path)
     model, twin = load(path), load(source)
     feeds = read_cases(source.parent)["inputs"]
-    results = model.run(feeds)
+    options = RunOptions(profile=True)
+    results = model.run(feeds, options=options)
     for output, expected in run_onnxruntime(source, feeds).items():
         assert_same(results[output], expected, rtol=0, atol=1e-4 * abs(expected).max())
     assert model.batching.safe
-    assert steps_of(model, feeds) == steps_of(twin, feeds)
+    assert steps_of(results) == steps_of(twin.run(feeds, options=options))
     for file in tmp_path.iterdir():
         file.unlink()
 

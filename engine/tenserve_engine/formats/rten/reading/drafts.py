@@ -8,12 +8,12 @@ import numpy as np
 
 from tenserve_engine.errors import LoadError
 from tenserve_engine.formats.assembly import GraphDraft, Key, NodeDraft
+from tenserve_engine.formats.onnx.tensors import MAX_RANK
 from tenserve_engine.formats.rten import schema
 from tenserve_engine.formats.rten.flatbuffer.layout import Record, Table
 from tenserve_engine.formats.rten.reading.forms import standardize
 from tenserve_engine.ir import Array, Dim, TensorType, dims
 
-_MAX_RANK = 64
 # How many outputs these have is part of their meaning, so a skipped one cannot be left off.
 _VARIADIC = frozenset({"If", "Loop", "Split"})
 
@@ -82,8 +82,8 @@ class Drafter:
 
     def _array(self, constant: Record, label: str) -> Array:
         shape, offset, dtype = constant["shape"], constant["data_offset"], constant["dtype"]
-        if len(shape) > _MAX_RANK:
-            raise LoadError(f"{label} has rank {len(shape)}; the limit is {_MAX_RANK}")
+        if len(shape) > MAX_RANK:
+            raise LoadError(f"{label} has rank {len(shape)}; the limit is {MAX_RANK}")
         count = math.prod(shape)
         if offset is None:
             if constant["data"] is None:
@@ -110,8 +110,8 @@ class Drafter:
     def _type(self, value: Record) -> TensorType | None:
         if value["shape"] is None:
             return None if value["dtype"] is None else TensorType(value["dtype"])
-        if len(value["shape"]) > _MAX_RANK:
-            raise LoadError(f"a value has rank {len(value['shape'])}; the limit is {_MAX_RANK}")
+        if len(value["shape"]) > MAX_RANK:
+            raise LoadError(f"a value has rank {len(value['shape'])}; the limit is {MAX_RANK}")
         return TensorType(value["dtype"], tuple(map(self._dim, value["shape"])))
 
     def _dim(self, dim: Record) -> Dim:

@@ -99,11 +99,8 @@ class _Widener:
         elif source.dtype == INT32:
             source = self._as(source, INT32)
         _retype(node.outputs[0], target)
-        node.op_type, node.inputs, node.attributes = (
-            "Cast",
-            [source],
-            {"to": dtypes.to_code(target)},
-        )
+        node.op_type, node.inputs = "Cast", [source]
+        node.attributes = {"to": dtypes.to_code(target)}
 
     def _saturated(self, x: Value, target: DType, name: str) -> Value:
         """The format defines what the standard leaves open: NaN becomes 0, the rest is clamped."""

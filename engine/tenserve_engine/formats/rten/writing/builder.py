@@ -68,10 +68,9 @@ class Builder:
                 producer.outputs, output.producer = [output], producer
                 producer.name = self._node.name
             elif output.name:
-                name, origins = self._label + "identity", self._node.origins
-                self.nodes.append(
-                    Node("Identity", [result], [output], {}, OPSET, "", name, [], origins)
-                )
+                copy = Node("Identity", [result], [output], version=OPSET)
+                copy.name, copy.origins = self._label + "identity", self._node.origins
+                self.nodes.append(copy)
 
 
 Rewrite: TypeAlias = Callable[[Builder, Node], Value | Sequence[Value] | None]

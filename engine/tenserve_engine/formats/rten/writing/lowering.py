@@ -26,9 +26,7 @@ def lowered(source: Graph, operators: Registry) -> Graph:
     graph = source.copy()
     free_input_dimensions(graph)
     infer_shapes(graph, operators)
-    obstacles = [*_unstorable("input", graph.inputs), *_lower_graph(graph, operators)]
-    obstacles += _unstorable("output", [value for value in graph.outputs if not value.producer])
-    obstacles += overflows(graph)
+    obstacles = [*_lower_graph(graph, operators), *overflows(graph)]
     if obstacles:
         lines = (f"\n  {one_line(obstacle)}" for obstacle in dict.fromkeys(obstacles))
         raise EngineError(f"the .rten format cannot express this model:{''.join(lines)}")
@@ -44,6 +42,8 @@ def _unstorable(role: str, values: Sequence[Value]) -> Iterator[str]:
 
 
 def _lower_graph(graph: Graph, operators: Registry) -> Iterator[str]:
+    yield from _unstorable("input", graph.inputs)
+    yield from _unstorable("output", [value for value in graph.outputs if not value.producer])
     needed = graph.nodes_needed_for(graph.outputs)
     used = {*graph.outputs, *(value for node in needed for value in node.operands)}
     graph.nodes = []
@@ -59,6 +59,7 @@ def _lower_graph(graph: Graph, operators: Registry) -> Iterator[str]:
                 raise Refusal("it is a custom operator")
             graph.nodes += _lower(node)
         except (Refusal, OperatorError) as refusal:
+            graph.nodes.append(node)  # So that what leads to it is checked for overflows too.
             yield f"{node}: {refusal}"
     graph.nodes = graph.nodes_needed_for(graph.outputs)
 

@@ -60,7 +60,7 @@ def overflows(graph: Graph) -> Iterator[str]:
         for position, value in enumerate((*node.inputs, *node.captures)):
             if value is not None:
                 uses[value].append((node, position))
-        if node.op_type == "ConstantOfShape":
+        if node.op_type == "ConstantOfShape" and "value" in node.attributes:
             literals[node.outputs[0]] = node.attributes["value"]
     for value in outputs:
         uses[value].append((None, 0))

@@ -48,9 +48,8 @@ class ModelRecords:
         dtype = stored_dtype(array.dtype, constant=True)
         record = {"shape": array.shape, "dtype": dtype}
         if self._inline or array.size <= _MAX_INLINE_ELEMENTS:
-            return record | {
-                "data": Member(schema.INLINE_DATA[dtype], {"elements": clamped(array)})
-            }
+            data = Member(schema.INLINE_DATA[dtype], {"elements": clamped(array)})
+            return record | {"data": data}
         offset = round_up(self._section_size, TENSOR_ALIGNMENT)
         self.tensors.append((offset, clamped(array), dtype))
         self._section_size = offset + array.size * dtype.itemsize
