@@ -33,6 +33,12 @@ def _half_pixel(i: Array, s: Stretch) -> Array:
     return (i + 0.5) / s.scale - 0.5
 
 
+def _symmetric(i: Array, s: Stretch) -> Array:
+    kept = s.new / (i.dtype.type(s.scale) * s.old)
+    source: Array = s.old / 2 * (1 - kept) + (i + 0.5) / s.scale - 0.5
+    return source
+
+
 def _cropped(i: Array, s: Stretch) -> Array:
     start, end = i.dtype.type(s.start), i.dtype.type(s.end)
     if s.new == 1:
@@ -43,7 +49,7 @@ def _cropped(i: Array, s: Stretch) -> Array:
 
 _COORDINATES: dict[str, Callable[[Array, Stretch], Array]] = {
     "half_pixel": _half_pixel,
-    "half_pixel_symmetric": lambda i, s: (s.old - s.new / s.scale) / 2 + _half_pixel(i, s),
+    "half_pixel_symmetric": _symmetric,
     "pytorch_half_pixel": lambda i, s: _half_pixel(i, s) if s.new > 1 else i,
     "align_corners": lambda i, s: i * (s.old - 1) / max(1, s.new - 1),
     "asymmetric": lambda i, s: i / s.scale,

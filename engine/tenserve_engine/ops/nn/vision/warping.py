@@ -130,8 +130,8 @@ def grid_sample_2d(
 
 
 def _affine_shape(site: Site) -> Shape:
-    _, _, *sizes = site.dims(1)
-    return site.shape(0)[0], *sizes, len(sizes)
+    batch, _, *sizes = site.dims(1)
+    return batch, *sizes, len(sizes)
 
 
 @op("AffineGrid", since=20, shape=_affine_shape, rows=rows.first_axis)
