@@ -7,6 +7,7 @@ import socket
 import ssl
 import time
 from types import FrameType
+from typing import cast
 
 import uvicorn
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
@@ -25,6 +26,24 @@ _KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
 
 
+class _Corked:
+    """Holds a reply's head until its body follows: a write costs as much as a small model's run."""
+
+    __slots__ = ("_head", "_write", "close", "is_closing")
+
+    def __init__(self, transport: asyncio.Transport) -> None:
+        self._write, self.close = transport.write, transport.close
+        self.is_closing = transport.is_closing
+        self._head: bytes | None = None
+
+    def write(self, data: bytes) -> None:
+        if self._head is None and data.startswith(b"HTTP/1.1 200"):
+            self._head = data
+        else:
+            self._write(self._head + data if self._head else data)
+            self._head = self._head and b""
+
+
 class _Connection(HttpToolsProtocol):
     """Adds the limits that uvicorn leaves to a proxy: the size of a head, and stalled peers."""
 
@@ -41,6 +60,11 @@ class _Connection(HttpToolsProtocol):
                 message = f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes"
                 _log.warning(message)
                 self.send_400_response(message)
+
+    def on_headers_complete(self) -> None:
+        super().on_headers_complete()
+        if self.scope["method"] == "POST":
+            self.cycle.transport = cast(asyncio.Transport, _Corked(self.transport))
 
     def send_400_response(self, msg: str) -> None:
         body = write_json({"error": msg})

@@ -8,6 +8,7 @@ import json
 import math
 from collections.abc import Iterator
 from decimal import Decimal
+from functools import cache
 from typing import Any, Literal
 
 import msgspec
@@ -21,12 +22,6 @@ from tenserve.wire.documents import with_non_finite
 _SLICE = 2**20
 _MAX_RANK = 32
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
-_FLOAT64 = np.dtype(np.float64)
-_BUFFER_CODES: dict[DType, Literal["d", "i", "u"]] = {
-    _FLOAT64: "d",
-    np.dtype(np.int64): "i",
-    np.dtype(np.uint64): "u",
-}
 
 
 def read_array(name: str, text: bytes, dtype: DType) -> Array:
@@ -84,25 +79,45 @@ def _slices(text: bytes) -> Iterator[bytes]:
 
 
 def _read_slice(name: str, text: bytes, dtype: DType) -> Array:
-    allowed = integer_range(dtype)
-    wide = _FLOAT64 if allowed is None else np.dtype(np.int64 if allowed.start else np.uint64)
+    wide, code = _widest(dtype)
     try:
         if dtype == BOOL:
             return np.array(msgspec.json.decode(text, type=list[bool]), BOOL)
         parsed: Any = simdjson.Parser().parse(text)
-        values = np.frombuffer(parsed.as_buffer(of_type=_BUFFER_CODES[wide]), wide)
+        values = np.frombuffer(parsed.as_buffer(of_type=code), wide)
     except (TypeError, ValueError, RuntimeError):
         values = np.array([_checked(name, item, dtype) for item in _items(name, text)], wide)
-    if dtype == wide:
-        return values
+    return values if dtype == wide else _narrowed(name, values, dtype)
+
+
+@cache
+def _widest(dtype: DType) -> tuple[DType, Literal["d", "i", "u"]]:
+    """The type of the parser's buffer, and the parser's name for it."""
+    if (allowed := integer_range(dtype)) is None:
+        return np.dtype(np.float64), "d"
+    return (np.dtype(np.int64), "i") if allowed.start else (np.dtype(np.uint64), "u")
+
+
+def _narrowed(name: str, values: Array, dtype: DType) -> Array:
+    if dtype.type is np.float32:
+        try:
+            return _cast_or_raise(values, dtype)
+        except FloatingPointError:
+            pass
     with np.errstate(all="ignore"):
         narrow = values.astype(dtype)
-    if allowed is None and np.isfinite(narrow).all():
-        return narrow
-    changed = np.isfinite(values) != np.isfinite(narrow) if allowed is None else narrow != values
+    changed = (
+        narrow != values if integer_range(dtype) else np.isfinite(values) != np.isfinite(narrow)
+    )
     if changed.any():
         raise _out_of_range(name, dtype, values[changed][0])
     return narrow
+
+
+@np.errstate(over="raise")
+def _cast_or_raise(values: Array, dtype: DType) -> Array:
+    """The commonest type takes no second pass: the processor notices an overflow by itself."""
+    return values.astype(dtype)
 
 
 def _items(name: str, text: bytes) -> list[Any]:
