@@ -21,6 +21,7 @@ from tenserve_engine.kernels.programs import program_of
 from tenserve_engine.kernels.registry import Kernel, Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.ops.tensor.operands import unbroadcastable
 
 
 @kernel("Formula", domain=FUSED)
@@ -40,7 +41,11 @@ def formula(request: Request) -> Kernel:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def _plan(threads: int, *inputs: Layout) -> tuple[Ints, Ints | None, Traversal | None]:
-    shape = np.broadcast_shapes(*(shape for shape, _ in inputs))
+    shapes = [shape for shape, _ in inputs]
+    try:
+        shape = np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise unbroadcastable(*shapes) from None
     stored, axes = _stored_like(shape, memory_order(shape, inputs))
     strides = tuple(4 * math.prod(stored[axis + 1 :]) for axis in axes)
     plan = traversal(threads, (shape, strides), *inputs) if all(shape) else None

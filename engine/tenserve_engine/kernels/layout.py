@@ -7,6 +7,7 @@ shape, elementwise work keeps its input's order, and a kernel copies only what d
 import math
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -128,5 +129,5 @@ def _row_stride(layout: Layout) -> int | None:
     shape = layout[0]
     *outer, (columns, step) = zip(shape, steps_over(shape, layout), strict=True)
     outer = [(size, stride) for size, stride in outer if size > 1] or [(1, 0)]
-    nested = all(a[1] == b[0] * b[1] for a, b in zip(outer, outer[1:], strict=False))
+    nested = all(a[1] == b[0] * b[1] for a, b in pairwise(outer))
     return outer[-1][1] if nested and (step == 1 or columns == 1) else None

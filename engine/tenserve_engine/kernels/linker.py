@@ -14,6 +14,7 @@ import llvmlite
 from llvmlite import binding as llvm
 
 from tenserve_engine.kernels import target
+from tenserve_engine.ops.tensor.erf import GELU_EXPONENTS
 from tenserve_engine.storage.cache import Cache
 
 _PREFIX = "tenserve."
@@ -91,7 +92,7 @@ def _fingerprint() -> str:
     here = Path(__file__).parent
     digest = hashlib.sha256()
     digest.update(f"{target.TRIPLE} {target.CPU_NAME} {target.FEATURES}".encode())
-    digest.update(llvmlite.__version__.encode())
+    digest.update(f"{llvmlite.__version__} {GELU_EXPONENTS}".encode())
     shared = (here / f"{name}.py" for name in ("jobs", "linker", "target", "transforms"))
     for path in (*shared, *sorted((here / "native").glob("*.py"))):
         digest.update(path.read_bytes())

@@ -1,4 +1,4 @@
-"""Cuts work into tasks. The cut never changes the order of a sum, so answers do not depend on it."""
+"""Cuts work into tasks. No cut changes the order of a sum, so answers do not depend on it."""
 
 from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 

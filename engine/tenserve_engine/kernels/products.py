@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from itertools import pairwise
 
 import numpy as np
 
@@ -28,7 +29,7 @@ class PackedProduct:
         self._code, self._copier = request.code(routine), Copier(request)
         self._panels, self._columns = panels, columns
         self._bias = None if bias is None else per_column(bias, columns)
-        self._formula = request["activation"]
+        self._formula = request.attributes.get("activation")
         self._activation = Activation.of(self._formula)
 
     def multiply(
@@ -109,7 +110,7 @@ def matrices(request: Request) -> Kernel | None:
     return Kernel(multiply, request.node.inputs)
 
 
-def stack_of(layouts: list[Layout]) -> tuple[Ints, Ints, list[Ints]] | None:
+def _stack_of(layouts: list[Layout]) -> tuple[Ints, Ints, list[Ints]] | None:
     """The stack that matrices broadcast to, that stack as two axes, and each one's four strides."""
     try:
         stack = np.broadcast_shapes(*(shape[:-2] for shape, _ in layouts))
@@ -117,7 +118,7 @@ def stack_of(layouts: list[Layout]) -> tuple[Ints, Ints, list[Ints]] | None:
         return None
     steps = [steps_over((*stack, 1, 1), layout) for layout in layouts]
     outer = [axis for axis, size in enumerate(stack[:-1]) if size > 1]
-    for first, second in zip(outer, outer[1:], strict=False):
+    for first, second in pairwise(outer):
         if any(own[first] != own[second] * stack[second] for own in steps):
             return None
     strides = [(own[outer[-1]] if outer else 0, *(0, *own)[-3:]) for own in steps]
@@ -126,7 +127,7 @@ def stack_of(layouts: list[Layout]) -> tuple[Ints, Ints, list[Ints]] | None:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def _plan(threads: int, a: Layout, b: Layout) -> tuple[Ints, MatricesJob, Array] | None:
-    stacked = stack_of([a, b])
+    stacked = _stack_of([a, b])
     if stacked is None:
         return None
     stack, (outer, inner), strides = stacked

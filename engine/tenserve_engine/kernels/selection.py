@@ -1,21 +1,20 @@
 """Chooses the kernel for a node. Importing this loads LLVM, and numba only if code is missing."""
 
 from tenserve_engine.ir import Node
-from tenserve_engine.kernels import (
+from tenserve_engine.kernels import (  # noqa: F401 (importing them declares their kernels)
     attention,
     convolutions,
     elementwise,
     pooling,
     products,
     quantized,
+    recurrent,
     rows,
     views,
 )
 from tenserve_engine.kernels.registry import OFFERS, Kernel, Request
 from tenserve_engine.ops import BUILT_IN, Registry
 from tenserve_engine.storage.cache import Cache
-
-_FAMILIES = attention, convolutions, elementwise, pooling, products, quantized, rows, views
 
 
 def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | None:

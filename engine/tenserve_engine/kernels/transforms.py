@@ -1,6 +1,6 @@
 """Winograd's minimal filtering for 3×3 kernels, as Cook-Toom matrices.
 
-An output tile is `finish @ ((weights @ kernel @ weights.T) * (start @ patch @ start.T)) @ finish.T`.
+A tile is `finish @ ((weights @ kernel @ weights.T) * (start @ patch @ start.T)) @ finish.T`.
 """
 
 from functools import cache

@@ -6,6 +6,7 @@ import numpy as np
 
 from tenserve_engine.ir import Graph
 from tenserve_engine.ops import Registry
+from tenserve_engine.ops.registry import MICROSOFT
 from tenserve_engine.passes import (
     activations,
     attention,
@@ -13,6 +14,7 @@ from tenserve_engine.passes import (
     normalization,
     precision,
     products,
+    vendor,
 )
 from tenserve_engine.passes.rewriter import Editor, Rule, settle_captures
 from tenserve_engine.passes.simplify import Folding, simplifications
@@ -39,8 +41,12 @@ def optimize(graph: Graph, operators: Registry) -> None:
     # The other rules read and write standard operators, and must be able to trust them.
     if operators.replaces_built_ins:
         return
+    # Each of these leaves work for the simplifier, and most graphs need neither.
     if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
         _sweep(graph, operators, lambda _: precision.RULES)
+        simplify()
+    if any(node.domain == MICROSOFT for node in graph.all_nodes()):
+        _sweep(graph, operators, lambda _: vendor.RULES)
         simplify()
     for rules in _FUSIONS:
         _sweep(graph, operators, lambda _, rules=rules: rules)  # type: ignore[misc]

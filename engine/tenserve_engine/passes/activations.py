@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from tenserve_engine.ir import Value
-from tenserve_engine.passes.patterns import Pattern, microsoft, ops
-from tenserve_engine.passes.queries import input_of, is_about, is_float32, number
+from tenserve_engine.passes.patterns import Pattern, ops
+from tenserve_engine.passes.queries import is_about, is_float32, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _A, _B = Pattern(name="a"), Pattern(name="b")
@@ -88,16 +88,4 @@ def gated_activation(edit: Editor) -> Replacement:
     return _gated(edit, a, b, coefficient) or _gated(edit, b, a, coefficient)
 
 
-@rule(lambda x: microsoft.any_of("Gelu", "BiasGelu", "FastGelu", "QuickGelu")(x))
-def microsoft_gelu(edit: Editor, x: Value) -> Replacement:
-    result, name = edit.root.outputs[0], edit.root.op_type
-    bias = input_of(result, 1)
-    if not is_float32(x, bias) or (bias and (not x.shape or bias.shape != x.shape[-1:])):
-        return None
-    if name == "QuickGelu":
-        return edit.add("Swish", x, alpha=edit.attributes(result)["alpha"])
-    total = edit.add("Add", x, bias) if bias else x
-    return edit.add("Gelu", total, approximate="tanh" if name == "FastGelu" else "none")
-
-
-RULES = [gated_activation, microsoft_gelu]
+RULES = [gated_activation]

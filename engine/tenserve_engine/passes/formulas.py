@@ -33,6 +33,8 @@ def start_formula(edit: Editor) -> Replacement:
         return None
     if len(given) == 1 and node.op_type in ("Min", "Max"):
         return given[0]
+    if node.op_type == "PRelu" and not _fits_within(given[1], given[0]):
+        return None
     if attributes.get("approximate", "none") not in ("none", "tanh"):
         return None
     constants = [number(a, b) for a, b in zip(given, given[::-1], strict=True)]
@@ -46,6 +48,12 @@ def start_formula(edit: Editor) -> Replacement:
     operands = (inputs.index(x) if c is None else c for x, c in zip(given, constants, strict=True))
     operation = Operation(node.op_type, tuple(operands), attributes)
     return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), (operation,)))
+
+
+def _fits_within(part: Value, whole: Value) -> bool:
+    if part.shape is None or whole.shape is None or len(part.shape) > len(whole.shape):
+        return False
+    return all(a in (1, b) for a, b in zip(part.shape[::-1], whole.shape[::-1], strict=False))
 
 
 @rule(lambda x: ops.Clip(x))

@@ -19,7 +19,8 @@ _ARITHMETIC = {
     *(("", name) for name in ("SimplifiedLayerNormalization", "ReduceMean", "ReduceSum")),
     *((MICROSOFT, f"{kind}Gelu") for kind in ("", "Bias", "Fast", "Quick")),
     *((MICROSOFT, f"Skip{kind}LayerNormalization") for kind in ("", "Simplified")),
-    *((MICROSOFT, name) for name in ("MatMulNBits", "FusedMatMul", "MultiHeadAttention")),
+    *((MICROSOFT, name) for name in ("MatMulNBits", "FusedMatMul", "FusedConv", "FusedGemm")),
+    *((MICROSOFT, name) for name in ("Attention", "MultiHeadAttention")),
 }
 # These only move elements, so they follow their input: an embedding table stays narrow.
 _MOVEMENT = {

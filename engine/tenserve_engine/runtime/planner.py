@@ -1,4 +1,4 @@
-"""Turns a graph into a program: picks each node's function, numbers values, and frees them early."""
+"""Turns a graph into a program: binds each node, numbers values, and frees them early."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -70,8 +70,8 @@ _MEANINGS: dict[Opcode, Callable[[Term, Term, Term, Term], Term]] = {
     Opcode.HARD_SIGMOID: lambda a, b, c, d: _hard_sigmoid(a, c, d),
     Opcode.HARD_SWISH: lambda a, b, c, d: a * _hard_sigmoid(a, c, d),
     Opcode.SWISH: lambda a, b, c, d: maths.sigmoid(a * c, a),
-    Opcode.GELU: lambda a, b, c, d: maths.gelu(a),
-    Opcode.GELU_TANH: lambda a, b, c, d: maths.gelu_tanh(a),
+    Opcode.GELU: lambda a, b, c, d: maths.gelu(a, "none"),
+    Opcode.GELU_TANH: lambda a, b, c, d: maths.gelu(a, "tanh"),
     Opcode.ROUND_TO_STEP: lambda a, b, c, d: maths.round_half_even(a / c) * c,
 }
 

@@ -17,8 +17,9 @@ from tenserve_engine.kernels.native.tracing import (
     lanewise,
     where,
 )
+from tenserve_engine.ops.tensor.erf import GELU_EXPONENTS
 
-_EXP = (1.0, 1.0, 0.499999928, 0.166665183, 0.0416685011, 0.00836894911, 0.00138102074)
+_EXP = (1.0, 1.0, 0.499992288, 0.166671163, 0.0418905535, 0.0083124789)
 _ERF_NUMERATOR = (
     *(1.12837915, 0.190406556, 0.0527487392),
     *(0.00376562172, 0.000284882987, 2.05008872e-06),
@@ -52,7 +53,7 @@ def exp_of_negative(x: Term) -> Term:
 
 
 def sigmoid(x: Term, numerator: Operand = 1.0) -> Term:
-    return numerator / (exp(-x) + 1.0)
+    return _over_one_plus_exp(numerator, -x)
 
 
 def erf(x: Term) -> Term:
@@ -63,17 +64,19 @@ def tanh(x: Term) -> Term:
     return _saturating_ratio(x, 9.0, _TANH_NUMERATOR, _TANH_DENOMINATOR)
 
 
-def gelu(x: Term) -> Term:
-    return x * fma(erf(x * math.sqrt(0.5)), 0.5, 0.5)
-
-
-def gelu_tanh(x: Term) -> Term:
-    slope = math.sqrt(2 / math.pi)
-    return x * fma(tanh(x * fma(x * x, slope * 0.044715, slope)), 0.5, 0.5)
+def gelu(x: Term, approximate: str) -> Term:
+    """As a sigmoid, since `1 + erf` cancels for negative `x`."""
+    return _over_one_plus_exp(x, x * _polynomial(x * x, GELU_EXPONENTS[approximate]))
 
 
 def round_half_even(x: Term) -> Term:
     return where(lanewise("fabs", x) < 2.0**22, (x + _ROUNDER) - _ROUNDER, x)
+
+
+def _over_one_plus_exp(numerator: Operand, x: Term) -> Term:
+    """Here `exp` needs no subnormals, and may reach infinity a little early."""
+    mantissa, rounded = _exp_parts(clamp(x, -87.0, 89.0))
+    return numerator / fma(mantissa, _power_of_two(rounded.bits_as(INT32)), 1.0)
 
 
 def _exp_parts(x: Term) -> tuple[Term, Term]:

@@ -23,7 +23,7 @@ def dimensions(
     shape: tuple[int, ...],
     dtype: DType,
 ) -> Array:
-    """Symbolic dimensions, evaluated. Each source is a symbol and its axis in the tensor beside it."""
+    """Symbolic dimensions, evaluated. Each source is a symbol and its axis in one tensor."""
     sizes = {symbol: x.shape[axis] for (symbol, axis), x in zip(sources, tensors, strict=True)}
     values = [dims.evaluate(element, sizes) for element in elements]
     return np.array(values, np.int64).astype(dtype, copy=False).reshape(shape)
