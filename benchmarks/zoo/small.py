@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from sklearn import datasets
+from threadpoolctl import threadpool_limits
 
 from benchmarks.zoo.common import Cases, from_wheel
 
@@ -34,5 +35,7 @@ def classifier(kind: str, path: Path) -> Cases:
         steps = impute.SimpleImputer(), preprocessing.StandardScaler()
         model = pipeline.make_pipeline(*steps, LogisticRegression())
     options = {"zipmap": kind != "mlp"}
-    onnx.save(to_onnx(model.fit(x, y), x[:1], options=options, target_opset=17), path)
+    with threadpool_limits(1):  # BLAS threads that wait for a busy core make this take minutes.
+        model.fit(x, y)
+    onnx.save(to_onnx(model, x[:1], options=options, target_opset=17), path)
     return {"": {"X": x[:1]}, "b64": {"X": np.random.default_rng(0).permutation(x)[:64]}}

@@ -25,17 +25,20 @@ def assert_close(name, actual, expected, label):
         assert_same(actual, expected, rtol=0, atol=share * np.abs(expected).max(), label=label)
 
 
-@pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("name", ZOO_MODELS)
-def test_agrees_with_onnxruntime(name, mode):
-    folder = model_folder(name)
-    cases = {k: v for k, v in read_cases(folder).items() if EVERYTHING or k not in COSTLY_CASES}
+def test_agrees_with_onnxruntime_in_every_mode(name):
+    path = model_folder(name) / "model.onnx"
+    cases = read_cases(path.parent)
+    cases = {case: cases[case] for case in cases if EVERYTHING or case not in COSTLY_CASES}
     assert len(cases) > 1
-    session = onnxruntime_session(folder / "model.onnx")
+    session = onnxruntime_session(path)
     names = [output.name for output in session.get_outputs()]
-    model = load(folder / "model.onnx", **MODES[mode])
-    for case, feeds in cases.items():
-        actual = model.run(feeds)
-        assert list(actual) == names
-        for output, expected in zip(names, session.run(names, feeds), strict=True):
-            assert_close(name, actual[output], expected, f"{case}: {output}")
+    answers = {case: session.run(names, feeds) for case, feeds in cases.items()}
+    del session
+    for mode, keywords in MODES.items():
+        model = load(path, **keywords)
+        for case, feeds in cases.items():
+            actual = model.run(feeds)
+            assert list(actual) == names
+            for output, expected in zip(names, answers[case], strict=True):
+                assert_close(name, actual[output], expected, f"{mode}, {case}: {output}")

@@ -22,7 +22,7 @@ from tenserve_engine.ops.site import Site, Unknown
 
 def _types(site: Site) -> Types:
     body: Graph = site["body"]
-    carried = [value and value.type for value in site.node.inputs[2:]]
+    carried = [None if value is None else value.type for value in site.node.inputs[2:]]
     controls = [
         TensorType(dtype, _control_shape(value.type))
         for dtype, value in zip((dtypes.INT64, dtypes.BOOL), body.inputs, strict=False)

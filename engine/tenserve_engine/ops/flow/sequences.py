@@ -108,7 +108,8 @@ def split_to_sequence(
             raise OperatorError(f"split must be positive, not {size}")
         reserve(total // size * ARRAY_OVERHEAD)
         if split is None and not keepdims:
-            return [x[(*before, index, ...)] for index in range(total)]
+            slices = np.moveaxis(x, axis, 0)
+            return [slices[index, ...] for index in range(total)]
         bounds = [*range(0, total, size), total]
     else:
         if split.ndim != 1 or (split < 0).any() or sum(split.tolist()) != total:

@@ -14,7 +14,11 @@ from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site
 
-_LIST_TYPES = {"floats": dtypes.FLOAT32, "int64s": dtypes.INT64, "strings": dtypes.STRING}
+_LIST_TYPES: dict[str, DType] = {
+    "floats": dtypes.FLOAT32,
+    "int64s": dtypes.INT64,
+    "strings": dtypes.STRING,
+}
 
 
 class _Positions:

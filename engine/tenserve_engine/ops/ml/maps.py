@@ -13,7 +13,11 @@ from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.site import Site, Unknown
 
 _ENTRY_BYTES = 64
-_CASTS = {"TO_FLOAT": dtypes.FLOAT32, "TO_INT64": dtypes.INT64, "TO_STRING": dtypes.STRING}
+_CASTS: dict[str, DType] = {
+    "TO_FLOAT": dtypes.FLOAT32,
+    "TO_INT64": dtypes.INT64,
+    "TO_STRING": dtypes.STRING,
+}
 
 
 def _zipped_type(site: Site) -> list[ValueType]:

@@ -34,7 +34,7 @@ class _Kernel:
         if len(parameters) not in (0, 3):
             raise OperatorError(f"kernel_params must be gamma, coef0 and degree, not {parameters}")
         self._kind = kind
-        self._gamma, self._offset, self._degree = parameters or (0, 0, 0)
+        self._gamma, self._offset, self._degree = map(float, parameters or (0, 0, 0))
         self._vectors = vectors.T.astype(np.float64)
         self._squares = np.square(self._vectors).sum(0)
 

@@ -23,7 +23,7 @@ def _compile(pattern: str, *, longest_match: bool = False) -> Any:
     import re2
 
     options = re2.Options()
-    options.longest_match, options.never_capture, options.log_errors = longest_match, True, False
+    options.longest_match, options.log_errors = longest_match, False
     try:
         return re2.compile(pattern, options)
     except re2.error as error:
@@ -81,7 +81,7 @@ class Tokenizer:
             return list(text)
         if not self._separators:
             # RE2 works on UTF-8, and is far slower when it must count characters as well.
-            found = map(bytes.decode, self._token.findall(text.encode()))
+            found = (match.group().decode() for match in self._token.finditer(text.encode()))
             return [token for token in found if len(token) >= self._shortest]
         tokens = [text]
         for separator in self._separators:

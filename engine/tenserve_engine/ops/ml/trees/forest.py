@@ -7,7 +7,7 @@ from enum import IntEnum
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array
+from tenserve_engine.ir import Array, DType, dtypes
 
 # A block's temporaries stay in cache, and so do its trees when there are many rows.
 _BLOCK_PAIRS = 1 << 14
@@ -78,8 +78,9 @@ class Forest:
         keys, columns = np.unique(2 * branches.features + negated, return_inverse=True)
         self._features, self._signs = keys // 2, np.where(keys % 2, -1, 1).astype(np.float32)
         self._columns = table(columns, 0)
-        self._thresholds = {np.dtype(np.float64): table(thresholds, np.nan)}
-        self._thresholds[np.dtype(np.float32)] = table(_rounded_up(thresholds), np.nan)
+        self._thresholds: dict[DType, Array] = {
+            bounds.dtype: table(bounds, np.nan) for bounds in (thresholds, _rounded_up(thresholds))
+        }
 
         self._sets = None
         if (by_set := modes >= Mode.BRANCH_EQ).any():
@@ -94,7 +95,7 @@ class Forest:
         """Blocks of rows, each with the leaves that they reach in some trees, as [tree, row]."""
         if x.shape[1] < self._width:
             raise OperatorError(f"each row needs {self._width} features, but has {x.shape[1]}")
-        dtype = x.dtype if x.dtype in self._thresholds else np.dtype(np.float32)
+        dtype = x.dtype if x.dtype in self._thresholds else dtypes.FLOAT32
         row_step = max(1, min(_BLOCK_ROWS, _BLOCK_FEATURES // max(len(self._features), 1)))
         for start in range(0, len(x), row_step):
             rows = slice(start, start + row_step)
@@ -128,7 +129,8 @@ class Forest:
                     if not len(going):
                         break
         reached[walking] = nodes
-        return (reached - self._first_leaf >> 1).reshape(len(roots), count)
+        leaves: Array = (reached - self._first_leaf) >> 1
+        return leaves.reshape(len(roots), count)
 
 
 class _Sets:
