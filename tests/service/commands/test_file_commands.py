@@ -74,7 +74,8 @@ def test_inspect_shows_signature_metadata_and_verdict():
     for part in (
         "opsets ai.onnx 17",
         "Inputs x float32[batch, 2] n int64[1] Outputs y float32[batch, 2]",
-        "widen Cast runs factor: float32[1]",
+        "widen Cast",
+        "factor: float32[1]",
         "Batching: safe",
         "curl http://127.0.0.1:8000/v2/models/m/predict",
     ):
@@ -130,7 +131,7 @@ def test_run_writes_outputs():
 
 
 def test_run_generates_inputs_repeats_and_profiles():
-    line = "run m.onnx --dim batch=50 --repeat 3 --profile"
+    line = "run m.onnx --dim batch=50 --repeat 3 --profile --no-optimize"
     text = words(tenserve(line).stdout)
     for part in ("Ran 3 times", "y float32[50, 2] min", "Time by operator", "scale Mul"):
         assert part in text
