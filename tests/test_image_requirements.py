@@ -1,0 +1,16 @@
+import tomllib
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_the_pins_satisfy_the_declared_dependencies():
+    """If not, run scripts/deploy/pin_requirements.py."""
+    lines = (ROOT / "requirements/runtime.txt").read_text().splitlines()
+    pins = dict(line.split("==") for line in lines if not line.startswith("#"))
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    for requirement in map(Requirement, project["dependencies"]):
+        assert pins[canonicalize_name(requirement.name)] in requirement.specifier, requirement
