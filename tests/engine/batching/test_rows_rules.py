@@ -7,6 +7,7 @@ operator's declarations, and `rows_samples.py` for what those leave out.
 from collections import defaultdict
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 import onnx
@@ -15,6 +16,7 @@ import pytest
 from tenserve_engine import EngineError
 from tenserve_engine.analysis.batching import prove_batching
 from tenserve_engine.analysis.shapes import RULE_FAILURES, infer_node, site_of
+from tenserve_engine.errors import OperatorError
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import Graph, Node, TensorType, Value, dims
 from tenserve_engine.ops import BUILT_IN
@@ -158,6 +160,23 @@ def audit(case):
                 raise
             checked += 1
     return checked
+
+
+def test_no_shape_rule_refuses_sizes_that_it_merely_cannot_compare(samples):
+    """The proof drops a branch that a shape rule refuses, so a refusal must be certain."""
+    for case in chain.from_iterable(samples.values()):
+        node = node_of(case, {})
+        operator = BUILT_IN.find(node.domain, node.op_type, node.version)
+        if operator is None or operator.shape is None or not runs(case, {}):
+            continue
+        for position, value in enumerate(node.inputs):
+            if value and value.dtype != np.int64:
+                shape = tuple(dims.symbol() for _ in value.shape)
+                node.inputs[position] = Value(type=TensorType(value.dtype, shape))
+        try:
+            operator.shape(site_of(node, BUILT_IN))
+        except RULE_FAILURES as error:
+            assert not isinstance(error, OperatorError), (case.op_type, error)
 
 
 def test_the_audit_catches_a_wrong_rule(monkeypatch):
