@@ -5,8 +5,14 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto, helper, numpy_helper
 
-SIZES = {"n": [1, 1, 2, 3, 5], "s": [1, 2, 7, 16, 19, 33], "h": [5, 8, 13], "w": [5, 6, 12, 17]}
-WIDTHS = [1, 2, 3, 7, 8, 12, 16, 17, 24, 32, 40, 67]
+SIZES = {
+    "n": [1, 1, 2, 3, 5],
+    "s": [1, 2, 7, 16, 19, 33, 70],
+    "past": [0, 1, 9, 40],
+    "h": [5, 8, 13, 22],
+    "w": [5, 6, 12, 17, 29],
+}
+WIDTHS = [1, 2, 3, 7, 8, 12, 16, 17, 24, 32, 40, 64, 67, 130]
 
 
 class Tensor(NamedTuple):

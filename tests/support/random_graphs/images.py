@@ -14,6 +14,8 @@ def _window(b, x, *, sizes=(1, 1, 2, 3, 3, 3, 5)):
     if b.chance(0.15):
         attributes["auto_pad"] = b.pick("SAME_UPPER", "SAME_LOWER")
         attributes["strides"] = list(map(min, strides, kernel))
+    elif b.chance(0.2) and x.shape[2:] in (("h", "w"), ("w",)):
+        return attributes, _new_sizes(b, x)
     else:
         before = [b.pick(size // 2, size // 2, size - 1, 0) for size in kernel]
         attributes["pads"] = before + [k - 1 - p for k, p in zip(kernel, before, strict=True)]
@@ -88,6 +90,10 @@ def transposed_convolution(b, x):
 def pool(b, x):
     attributes, sizes = _window(b, x, sizes=(2, 3))
     op_type = b.pick("MaxPool", "AveragePool")
+    if x.shape[2:] == ("h", "w") and "auto_pad" not in attributes and b.chance(0.3):
+        attributes.pop("pads", None)
+        attributes |= {"kernel_shape": [2] * len(sizes), "strides": [2] * len(sizes)}
+        attributes["ceil_mode"], sizes = 1, _new_sizes(b, x)
     if op_type == "AveragePool":
         attributes["count_include_pad"] = b.pick(0, 1)
     return Tensor(b.op(op_type, x, **attributes), (*x.shape[:2], *sizes))

@@ -30,6 +30,9 @@ def _matrix(b, rows, columns):
     if b.chance(0.1):
         stored = b.constant(b.rng.integers(-127, 128, (rows, columns)), np.int8)
         return b.op("DequantizeLinear", stored, b.weight(columns, scale=scale / 64), axis=1)
+    if b.chance(0.1):
+        half = b.constant(b.rng.standard_normal((rows, columns)) * scale, np.float16)
+        return b.op("Cast", half, to=TensorProto.FLOAT)
     return b.weight(rows, columns, scale=scale)
 
 
@@ -97,18 +100,21 @@ def quantized(b, x):
     return epilogue(b, Tensor(y, (*source.shape[:-1], columns)), source)
 
 
-def _masked(b, scores, heads):
+def _masked(b, scores, heads, *, has_past):
     lowest = b.pick(-1e4, np.finfo(np.float32).min, -np.inf)
     kind = b.pick("none", "padding", "where", "causal", "bias")
     if kind == "none":
         return scores
+    if has_past:
+        kind = "causal"
     if kind == "bias":
         shape = b.pick(("n", heads, "s", "s"), (heads, 1, "s"), ("s", "s"), ("s", 1), ())
         return b.op("Add", scores, b.input(*shape))
     if kind == "causal":
         count = b.op("Squeeze", b.size(scores, 3))
         steps = b.op("Range", b.constant(0, np.int64), count, b.constant(1, np.int64))
-        visible = b.op("LessOrEqual", steps, b.op("Unsqueeze", steps, b.ints(1)))
+        newest = b.op("Slice", steps, b.op("Neg", b.size(scores, 2)), b.ints(2**62))
+        visible = b.op("LessOrEqual", steps, b.op("Unsqueeze", newest, b.ints(1)))
     else:
         mask = b.op("Unsqueeze", b.input("n", "s", kind="mask"), b.ints(1, 2))
         visible = b.op("Cast", mask, to=TensorProto.BOOL)
@@ -132,8 +138,22 @@ def attention(b, x):
     def by_head(count, size, order=(0, 2, 1, 3)):
         return b.op("Transpose", reshaped(_project(b, x, count * size), count, size), perm=order)
 
-    query, value = by_head(heads, depth), by_head(shared_heads, value_depth)
-    if b.chance(0.5):
+    def remembered(size):
+        """With a cache before it, and with each head repeated for the queries that share it."""
+        count = b.pick(shared_heads, heads // 2) if heads == 4 else shared_heads
+        both = b.op("Concat", b.input("n", count, "past", size), by_head(count, size), axis=2)
+        b.outputs.append(both)
+        if count in (1, heads):
+            return both
+        repeated = b.op("Expand", b.op("Unsqueeze", both, b.ints(2)), b.ints(1, 1, 2, 1, 1))
+        return b.op("Reshape", repeated, b.ints(0, heads, -1, size))
+
+    has_past = b.chance(0.3)
+    query = by_head(heads, depth)
+    value = remembered(value_depth) if has_past else by_head(shared_heads, value_depth)
+    if has_past:
+        key = b.op("Transpose", remembered(depth), perm=(0, 1, 3, 2))
+    elif b.chance(0.5):
         key = by_head(shared_heads, depth, (0, 2, 3, 1))
     else:
         key = b.op("Transpose", by_head(shared_heads, depth), perm=(0, 1, 3, 2))
@@ -143,7 +163,7 @@ def attention(b, x):
     scores = b.op("MatMul", query, key)
     if scaling in ("Div", "Mul"):
         scores = b.op(scaling, scores, b.pick(depth**0.5, 0.5, -2.0))
-    scores = _masked(b, scores, heads)
+    scores = _masked(b, scores, heads, has_past=has_past)
     if scaling == "after mask":
         scores = b.op("Mul", scores, 0.5)
     weights = b.op("Softmax", scores, axis=b.pick(-1, -1, -1, 3, 3, 2))
