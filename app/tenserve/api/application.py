@@ -59,7 +59,7 @@ class Application:
         self._access = Access(settings)
         self._scheduler = Scheduler(settings.threads or available_threads())
         self._inference = Inference(settings, self._access, self._scheduler)
-        self._draining = False
+        self._started = self._draining = False
         self._watcher: asyncio.Task[None] | None = None
         self._other_routes: Asgi | None = None
         self._entrance = _with_cors(self._gate, settings) if settings.cors_origins else self._gate
@@ -76,11 +76,15 @@ class Application:
         return self.repository.busy or self._scheduler.busy
 
     async def start(self) -> None:
+        """Load the models. Under a host that has no lifespan, the first request does this."""
+        if self._started:
+            return
+        self._started = True
         await self.repository.load_all()
         if self.settings.watch:
             self._watcher = asyncio.create_task(self.repository.watch())
 
-    async def stop(self, hurry: Callable[[], bool] = bool) -> None:
+    async def stop(self, hurry: Callable[[], bool] = lambda: False) -> None:
         """Admit no more, and give what was admitted the grace period, or until `hurry()`."""
         self.stopping = self._draining = True
         if self._watcher:
@@ -109,6 +113,8 @@ class Application:
         if (root := scope.get("root_path")) and path.startswith(f"{root}/"):
             path = path[len(root) :]
         try:
+            if not self._started:
+                await asyncio.shield(self.start())
             self._access.check(exchange, path)
             if route := _OWN_ROUTES.fullmatch(path):
                 await self._answer(exchange, *route.groups())

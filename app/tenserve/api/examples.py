@@ -28,11 +28,11 @@ def example_inputs(model: ServedModel, dims: Mapping[str, int]) -> dict[str, Any
 def _check_size(model: ServedModel, dims: Mapping[str, int]) -> None:
     """Refuse from the sizes that are known, before anything is allocated."""
     for spec in model.inputs:
-        elements = 1
+        size_in_bytes = getattr(spec.dtype, "itemsize", 8)
         for axis, size in enumerate((spec.element or spec).shape or ()):
             asked = dims.get(str(size)) or dims.get(f"{spec.name}:{axis}", 1)
-            elements *= max(size if isinstance(size, int) else asked, 1)
-        if elements > _MAX_BYTES:
+            size_in_bytes *= max(size if isinstance(size, int) else asked, 1)
+        if size_in_bytes > _MAX_BYTES:
             raise _too_large()
 
 

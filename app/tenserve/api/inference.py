@@ -12,7 +12,7 @@ from tenserve.api.access import Access
 from tenserve.api.exchange import WINDOW_BITS, Exchange, Reply
 from tenserve.api.forms import Question
 from tenserve.errors import InvalidRequest, ServiceError
-from tenserve.serving.batches import size_of
+from tenserve.serving.batches import answer_of, size_of
 from tenserve.serving.model import ServedModel
 from tenserve.serving.scheduler import Scheduler
 from tenserve.serving.tickets import Call, Ticket
@@ -106,7 +106,7 @@ def _call(exchange: Exchange, model: ServedModel, question: Question) -> Call:
 def _encode(
     exchange: Exchange, model: ServedModel, form: Form, question: Question, ticket: Ticket
 ) -> Reply:
-    result = ticket.future.result()
+    result = answer_of(ticket, model.engine.batching)
     reports: dict[str, Any] = {}
     if ticket.call.profile:
         nodes = [asdict(step) for step in result.profile or ()]

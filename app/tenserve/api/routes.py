@@ -231,9 +231,8 @@ async def index(
     service: Service, body: Annotated[Any, Depends(_optional_body(IndexRequest))]
 ) -> list[descriptions.IndexEntry]:
     """Every model that has been found, with its state and the reason for any failure."""
-    await service.repository.scan()
     entries = []
-    for name, number, version in service.repository.versions():
+    for name, number, version in await service.repository.index():
         entry = descriptions.IndexEntry(name=name, version=str(number), state=version.state)
         if version.reason:
             entry["reason"] = version.reason

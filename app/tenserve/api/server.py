@@ -119,8 +119,8 @@ class _Server(uvicorn.Server):
         self.failure: BaseException | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
         self._loading = asyncio.create_task(self._load())
+        await super().startup(sockets)
 
     async def _load(self) -> None:
         try:

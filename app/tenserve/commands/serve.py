@@ -11,6 +11,8 @@ from tenserve.settings import Settings
 # How long a thread that wants the interpreter's lock waits before it is handed over. At the
 # default of 5 ms, a busy event loop would stall a model between every two of its kernels.
 _SWITCH_SECONDS = 0.0005
+# A few dozen requests in flight hold more objects than the default, and none of them is garbage.
+_YOUNG_OBJECTS = 10_000
 
 
 @with_settings
@@ -22,6 +24,7 @@ def serve(settings: Settings) -> None:
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Modules live for good, so collections need not pause the server to look through them.
     gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
     application = create_app(settings)
     run_server(application)
     if application.busy:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable
 from inspect import Parameter, Signature
-from typing import Annotated, Any, get_origin
+from typing import Annotated, Any
 
 import typer
 from pydantic import ByteSize, ValidationError
@@ -13,7 +13,8 @@ from tenserve.errors import SetupError
 from tenserve.logs import configure_logging, printable
 from tenserve.settings import ModelLimits, Settings, explain
 
-_METAVARS = {int: "N", float: "N", ByteSize: "SIZE"}
+_METAVARS: dict[object, str] = {int: "N", float: "N", ByteSize: "SIZE"}
+_LISTS = {"allowed_ops", "cors_origins"}
 
 
 def with_settings(run: Callable[[Settings], None]) -> Callable[..., None]:
@@ -21,6 +22,8 @@ def with_settings(run: Callable[[Settings], None]) -> Callable[..., None]:
 
     def command(**flags: Any) -> None:
         given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+        for name in given.keys() & _LISTS:
+            given[name] = ",".join(given[name])
         try:
             settings = Settings(**given)
         except ValidationError as error:
@@ -61,5 +64,7 @@ def _annotation(name: str, field: FieldInfo) -> Any:
     elif isinstance(default, ByteSize):
         default = default.human_readable()
     text = field.description if default is None else f"{field.description} Default: {default}."
-    metavar = "A,B" if get_origin(field.annotation) is list else _METAVARS.get(field.annotation)  # type: ignore[arg-type]
-    return Annotated[str | None, typer.Option(f"--{flag}", help=text, metavar=metavar or "VALUE")]
+    if name in _LISTS:
+        return Annotated[list[str] | None, typer.Option(f"--{flag}", help=text, metavar="A,B")]
+    metavar = _METAVARS.get(field.annotation, "VALUE")
+    return Annotated[str | None, typer.Option(f"--{flag}", help=text, metavar=metavar)]

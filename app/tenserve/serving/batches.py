@@ -1,5 +1,6 @@
 """Choosing, joining, running and splitting a batch. Nothing here waits or keeps state."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -87,29 +88,29 @@ class Batch:
 def next_batch(queue: Sequence[Ticket], max_rows: int, max_requests: int) -> Batch:
     """The head of a queue, with those behind it that can share its run and fit.
 
-    Only a request that is larger than a batch is cut.
+    Only a request that is larger than a batch is cut, into even pieces that run by themselves.
     """
     head = queue[0]
-    if not head.divisible:
-        return Batch([Piece(head, 0, head.rows)], head.rows, head.call.outputs)
+    start, left = head.rows_taken, head.rows - head.rows_taken
+    if not head.divisible or left > max_rows:
+        rows = math.ceil(left / math.ceil(left / max_rows))
+        return Batch([Piece(head, start, start + rows)], rows, head.call.outputs)
     room = max_rows
     pieces: list[Piece] = []
     for ticket in queue:
         if ticket.divisible and ticket.form == head.form and ticket.shared == head.shared:
-            left = ticket.rows - ticket.rows_taken
-            if left > room and pieces:
+            room -= ticket.rows - ticket.rows_taken
+            if room < 0 or len(pieces) == max_requests:
                 break
-            rows = min(left, room)
-            pieces.append(Piece(ticket, ticket.rows_taken, ticket.rows_taken + rows))
-            room -= rows
-            if not room or len(pieces) == max_requests:
-                break
+            pieces.append(Piece(ticket, ticket.rows_taken, ticket.rows))
     return Batch.of(pieces)
 
 
-def reassemble(parts: Sequence[RunResult], batching: Batching) -> RunResult:
-    """The answer to a request that was cut, from the results of its pieces in order."""
-    axes = batching.output_axes
+def answer_of(ticket: Ticket, batching: Batching) -> RunResult:
+    """A finished request's outputs, joined again if it was cut."""
+    if len(ticket.parts) == 1:
+        return ticket.parts[0]
+    parts, axes = [ticket.parts[row] for row in sorted(ticket.parts)], batching.output_axes
     return RunResult(
         {name: _concatenated([part[name] for part in parts], axes[name]) for name in parts[0]}
     )

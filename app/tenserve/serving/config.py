@@ -1,6 +1,7 @@
 """A model's optional TOML file."""
 
 import json
+import os
 import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
@@ -30,7 +31,7 @@ def read_config(file: ModelFile, defaults: ModelLimits) -> ModelConfig:
     """The server's limits, overridden by the nearest TOML file that is named like the model's."""
     values = {name: getattr(defaults, name) for name in ModelLimits.model_fields}
     paths = (folder / f"{file.path.stem}.toml" for folder in file.folders)
-    path = next(filter(Path.is_file, paths), None)
+    path = next(filter(os.path.isfile, paths), None)
     if path is None:
         return ModelConfig.model_construct(**values)
     try:

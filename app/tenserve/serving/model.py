@@ -95,17 +95,18 @@ class ServedModel:
         ):
             raise Overloaded(f"model {self.name!r} is overloaded: {waiting} requests are waiting")
 
-    def peek(self, max_requests: int) -> tuple[Batch, float]:
+    def peek(self, max_requests: int = sys.maxsize) -> tuple[Batch, float]:
         """The next batch, still in the queue, and the time before which it should not start."""
         config, head = self.config, self.queue[0]
         fitting = self.costs.rows_within((head.form, head.call.outputs), config.max_batch_ms / 1000)
-        rows = _FIRST_BATCH_ROWS if fitting is None else max(fitting, _MIN_BATCH_ROWS)
-        if config.batch_delay_ms:
+        if fitting is None:
             # Whoever sets a delay wants large batches from the start.
-            rows, max_requests = config.max_batch_size if fitting is None else rows, sys.maxsize
-        rows = min(rows, config.max_batch_size)
-        batch = next_batch(self.queue, rows, max_requests)
-        may_grow = head.divisible and batch.rows < rows and len(batch.pieces) < max_requests
+            fitting = config.max_batch_size if config.batch_delay_ms else _FIRST_BATCH_ROWS
+        rows = min(max(fitting, _MIN_BATCH_ROWS), config.max_batch_size)
+        if not config.batch_delay_ms:
+            return next_batch(self.queue, rows, max_requests), -math.inf
+        batch = next_batch(self.queue, rows, sys.maxsize)
+        may_grow = head.divisible and batch.rows < rows and head.rows <= rows
         return batch, head.arrived + config.batch_delay_ms / 1000 if may_grow else -math.inf
 
     def run(self, batch: Batch, options: RunOptions, report: Report) -> None:

@@ -59,6 +59,8 @@ class Repository:
         self._found = discover(self._sources)
         self._versions = defaultdict[str, dict[int, Version]](dict)
         self._latest: dict[str, ServedModel] = {}
+        self._tried: dict[str, Hashable] = {}
+        """The fingerprints of each model's files when they were last tried."""
         self._unloaded: set[str] = set()
         self._changing = asyncio.Lock()
         self._loader = ThreadPoolExecutor(1, "tenserve-load")
@@ -105,24 +107,30 @@ class Repository:
 
     async def load_all(self) -> None:
         """Give every model its turn. Raises `SetupError` if none loads and none can come later."""
-        for name in list(self._found):
-            async with self._changing:
+        async with self._changing:
+            for name in self._found:
                 await self._refresh(name, only_changed=False)
         if not self._latest and not self._settings.watch:
             raise SetupError("no model could be loaded")
         self.ready = True
 
-    async def scan(self) -> None:
-        """Look for files, and list the new ones as not loaded."""
-        self._found = await asyncio.to_thread(discover, self._sources)
-        for name, files in self._found.items():
-            for file in files:
-                self._versions[name].setdefault(file.version, Version(reason=_NOT_LOADED))
+    async def index(self) -> list[tuple[str, int, Version]]:
+        """All that is served, and all that the sources hold at this moment."""
+        found = await asyncio.to_thread(discover, self._sources)
+        entries = {
+            (name, file.version): Version(reason=_NOT_LOADED)
+            for name, files in found.items()
+            for file in files
+        }
+        for name, number, entry in self.versions():
+            if entry.model or (name, number) in entries:
+                entries[name, number] = entry
+        return [(name, number, entries[name, number]) for name, number in sorted(entries)]
 
     async def load(self, name: str) -> None:
         """Load or reload a model. If that fails, what was serving goes on serving."""
         async with self._changing:
-            await self.scan()
+            await self._scan()
             if name not in self._found:
                 raise NotFound(f"the repository has no file for model {name!r:.200}")
             self._unloaded.discard(name)
@@ -131,10 +139,11 @@ class Repository:
 
     async def unload(self, name: str) -> None:
         async with self._changing:
-            if name not in self._versions:
+            await self._scan()
+            if name not in self._versions and name not in self._found:
                 raise NotFound(f"there is no model {name!r:.200}")
             self._unloaded.add(name)
-            for entry in self._versions[name].values():
+            for entry in self._versions.get(name, {}).values():
                 entry.model, entry.loading, entry.reason = None, False, _UNLOADED
             self._latest.pop(name, None)
             _log.info("%s is unloaded", name)
@@ -142,27 +151,35 @@ class Repository:
 
     async def watch(self) -> None:
         """Load what has appeared or changed, once it has stayed the same between two looks."""
-        before: dict[str, dict[int, Hashable]] = {}
+        before: dict[str, Hashable] = {}
         while True:
             await asyncio.sleep(self._settings.watch_interval)
-            async with self._changing:
-                await self.scan()
-                now = await asyncio.to_thread(_fingerprints, self._found)
-                for name, marks in now.items():
-                    tried = {v: e.fingerprint for v, e in self._versions[name].items()}
-                    tried = {v: mark for v, mark in tried.items() if mark is not None}
-                    if marks == before.get(name) != tried and name not in self._unloaded:
-                        await self._refresh(name, only_changed=True)
-            before = now
+            try:
+                async with self._changing:
+                    await self._scan()
+                    now = await asyncio.to_thread(_fingerprints, self._found)
+                    for name in sorted(now.keys() - self._unloaded):
+                        if now[name] == before.get(name) != self._tried.get(name):
+                            await self._refresh(name, only_changed=True)
+                before = now
+            except OSError as error:
+                _log.error("cannot look for models: %s", error)
 
     def close(self) -> None:
         self._loader.shutdown(wait=False, cancel_futures=True)
 
+    async def _scan(self) -> None:
+        """Look for files, and forget the names that have neither a file nor a model."""
+        self._found = await asyncio.to_thread(discover, self._sources)
+        for name in self._versions.keys() - self._found.keys() - self._latest.keys():
+            del self._versions[name]
+            self._tried.pop(name, None)
+            self._unloaded.discard(name)
+
     async def _refresh(self, name: str, *, only_changed: bool) -> list[str]:
         """Bring one model's versions into step with its files, and return what went wrong."""
-        files, versions = self._found.get(name), self._versions[name]
-        if not files:
-            return []
+        files, versions = self._found[name], self._versions[name]
+        marks = self._tried[name] = tuple(file.fingerprint() for file in files)
         problems = []
         try:
             check_names(files)
@@ -172,14 +189,13 @@ class Repository:
         except SetupError as error:
             _log.error("%s failed to load: %s", name, error)
             wanted, problems = [], [str(error)]
-        for file in files:
+        for file, mark in zip(files, marks, strict=True):
             entry = versions.setdefault(file.version, Version())
-            mark = file.fingerprint()
             changed, entry.fingerprint = mark != entry.fingerprint, mark
             if file not in wanted:
                 entry.loading = False
                 entry.reason = _LEFT_OUT if wanted else problems[0]
-            elif changed or not only_changed or not entry.model:
+            elif changed or not only_changed or entry.reason:
                 await self._load_version(file, entry)
                 problems += [entry.reason] if entry.reason else []
         self._retire(name, files, wanted)
@@ -192,7 +208,6 @@ class Repository:
         replaced = any(versions[number].model for number in kept)
         for number, entry in list(versions.items()):
             if number not in {file.version for file in files}:
-                entry.fingerprint = None
                 if replaced or not entry.model:
                     del versions[number]
             elif number not in kept and replaced:
@@ -257,5 +272,5 @@ def _sources(settings: Settings) -> list[Source]:
     return [Source(DEMO)]
 
 
-def _fingerprints(found: dict[str, list[ModelFile]]) -> dict[str, dict[int, Hashable]]:
-    return {name: {f.version: f.fingerprint() for f in files} for name, files in found.items()}
+def _fingerprints(found: dict[str, list[ModelFile]]) -> dict[str, Hashable]:
+    return {name: tuple(file.fingerprint() for file in files) for name, files in found.items()}

@@ -14,7 +14,7 @@ from operator import attrgetter
 from typing import Any
 
 from tenserve.errors import CallerGone, DeadlineExceeded, InvalidRequest, ServiceError, Unavailable
-from tenserve.serving.batches import Batch, Piece, reassemble, size_of
+from tenserve.serving.batches import Batch, Piece, size_of
 from tenserve.serving.costs import smoothed
 from tenserve.serving.model import Report, ServedModel
 from tenserve.serving.tickets import Call, Ticket
@@ -148,7 +148,7 @@ class Scheduler:
         now = time.monotonic()
         if model.queue[0].needs_thread or now < model.off_loop_until:
             return False
-        batch, not_before = model.peek(len(model.queue) + 1)
+        batch, not_before = model.peek()
         seconds = model.costs.seconds((batch.head.form, batch.outputs), batch.rows)
         if seconds is None or seconds > _QUICK_SECONDS or now < not_before:
             return False
@@ -174,7 +174,12 @@ class Scheduler:
         slots, wake_at = self._free_threads, math.inf
         if slots <= 0:
             runs = len(self._running)
-            models = [m for m in models if runs < self._max_runs * (1 if m.running else 2)]
+            models = [
+                model
+                for model in models
+                if runs < self._max_runs * (1 if model.running else 2)
+                and not _only_finishing(model)
+            ]
             if now < self._last_start + _PATIENCE_SECONDS:
                 return self._last_start + _PATIENCE_SECONDS if models else math.inf
             slots = 1
@@ -182,18 +187,19 @@ class Scheduler:
         while models and len(starting) < slots:
             model = models.pop(0)
             share = math.ceil(len(model.queue) * (len(models) + 1) / (slots - len(starting)))
-            batch, not_before = model.peek(max(share + 1, _MIN_SPREAD_REQUESTS))
+            batch, not_before = model.peek(max(share, _MIN_SPREAD_REQUESTS))
             if now < not_before:
                 wake_at = min(wake_at, not_before)
                 continue
             self._take(model, batch, now)
             starting.append((model, batch))
-            if model.queue:
+            # The pieces of a lone request run one after another, each on all the threads.
+            if model.queue and model.queue[0] is not batch.head:
                 models.append(model)
         for index, (model, batch) in enumerate(starting):
             self._last_start = now
             self._start(loop, model, batch, max(self._free_threads // (len(starting) - index), 1))
-        return min(wake_at, now + _PATIENCE_SECONDS) if models else wake_at
+        return min(wake_at, now + _PATIENCE_SECONDS) if starting and self._waiting else wake_at
 
     def _take(self, model: ServedModel, batch: Batch, now: float) -> None:
         """Take a batch's rows off the queue, and send the model to the back of the line."""
@@ -254,23 +260,22 @@ class Scheduler:
                 _deliver(model, piece, outcome)
 
 
+def _only_finishing(model: ServedModel) -> bool:
+    """Whether all that it has waiting is the rest of a request that is running."""
+    head = model.queue[0]
+    return len(model.queue) == 1 and head.rows_taken > head.rows_done
+
+
 def _deliver(model: ServedModel, piece: Piece, result: RunResult) -> None:
     ticket, start, stop = piece
+    ticket.parts[start] = result
+    ticket.rows_done += stop - start
     ticket.output_bytes += size_of(result.values())
     if ticket.output_bytes > (limit := model.config.max_output_size):
         message = f"the outputs pass the limit of {limit.human_readable()}; ask for less at once"
-        return _fail(ticket, InvalidRequest(message))
-    if stop - start == ticket.rows:
-        return ticket.future.set_result(result)
-    ticket.parts[start] = result
-    ticket.rows_done += stop - start
-    if ticket.rows_done == ticket.rows:
-        parts = [ticket.parts.pop(row) for row in sorted(ticket.parts)]
-        try:
-            ticket.future.set_result(reassemble(parts, model.engine.batching))
-        except ValueError as error:
-            _fail(ticket, ServiceError(f"model {model.name!r} gave unlike parts: {error}"))
-    return None
+        _fail(ticket, InvalidRequest(message))
+    elif ticket.rows_done == ticket.rows:
+        ticket.future.set_result(None)
 
 
 def _fail(ticket: Ticket, error: ServiceError) -> None:

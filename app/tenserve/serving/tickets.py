@@ -1,7 +1,6 @@
 """A request, and its place in a queue."""
 
 import asyncio
-import hashlib
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,7 +9,7 @@ import numpy as np
 
 from tenserve_engine import Batching, RunResult
 
-_SMALL_BYTES = 256
+_MAX_COMPARED_BYTES = 2**18
 
 
 @dataclass(slots=True)
@@ -32,7 +31,8 @@ class Call:
 @dataclass(slots=True, eq=False)
 class Ticket:
     call: Call
-    future: asyncio.Future[RunResult]
+    future: asyncio.Future[None]
+    """Done once `parts` holds every row, or with the reason why it never will."""
     arrived: float
     place: tuple[int, int]
     """Its priority and its turn: the queue's order."""
@@ -85,7 +85,7 @@ class Ticket:
 
 
 def _identity(array: np.ndarray[Any, Any]) -> Hashable:
-    if array.dtype == object:
-        return tuple(array.flat)
-    data = array.tobytes()
-    return data if len(data) <= _SMALL_BYTES else hashlib.sha256(data).digest()
+    """Equal only for equal values. Comparing large ones would cost more than merging gains."""
+    if array.nbytes > _MAX_COMPARED_BYTES:
+        return object()
+    return tuple(array.flat) if array.dtype == object else array.tobytes()

@@ -109,11 +109,10 @@ def test_a_proxy_on_this_machine_does_not_open_admin_functions(server, headers):
     ],
 )
 def test_admin_functions_are_closed(settings, peer, words):
-    """In process, so that no test listens beyond loopback."""
+    """In process and without a lifespan, so that no test listens beyond loopback."""
 
     async def ask():
         application = tenserve.create_app(tenserve.Settings(**settings))
-        await application.start()
         transport = httpx.ASGITransport(application, client=(peer, 1))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as client:
             refusal = await client.post("/v2/repository/models/digits/unload")

@@ -57,6 +57,13 @@ def test_a_wrong_layout_is_explained(tmp_path, files, argument, words):
         found(tmp_path, files, argument)
 
 
+def test_a_model_on_the_hub_is_fetched_and_named_after_its_repository():
+    source = resolve("hf://Xenova/all-MiniLM-L6-v2")
+    assert (source.name, source.path.parts[-2:]) == ("all-MiniLM-L6-v2", ("onnx", "model.onnx"))
+    with pytest.raises(SetupError, match=r"the repository has onnx/model\.onnx"):
+        resolve("hf://Xenova/all-MiniLM-L6-v2/absent.onnx")
+
+
 def configured(folder, text, encoding="utf-8"):
     (folder / "model.toml").write_text(text, encoding, newline="\r\n")
     (folder / "labels.txt").write_text("chat\nbär \n\n", encoding, newline="\r\n")
