@@ -148,6 +148,20 @@ def test_scikit_learn(name):
     assert_agrees(model.SerializeToString(), {"X": x}, {"X": x[:1]})
 
 
+@pytest.mark.parametrize(
+    ("estimator", "options"),
+    [
+        (tree.DecisionTreeClassifier(), {"decision_path": True, "decision_leaf": True}),
+        (ensemble.GradientBoostingClassifier(**FEW), {"raw_scores": True}),
+        (neighbors.KNeighborsClassifier(3), {"optim": "cdist"}),
+    ],
+    ids=["decision-path", "raw-scores", "cdist"],
+)
+def test_converter_options(estimator, options):
+    model = to_onnx(estimator.fit(X, FOUR), X[:1], options=options | {"zipmap": False})
+    assert_agrees(model.SerializeToString(), {"X": X})
+
+
 def test_dictionary_input():
     rows = [{"size": 1.5, "age": 3.0}, {"size": -2.0, "rooms": 4.0}]
     entries = data_types.DictionaryType(

@@ -142,6 +142,8 @@ CASES = {
     "forest-deep-one-row": random_forest(4, trees=20, depth=11, targets=2, rows=1),
     "forest-doubles": random_forest(5, trees=9, depth=4, targets=1, rows=60, dtype=np.float64),
     "forest-of-leaves": random_forest(6, trees=3, depth=0, targets=2, rows=2),
+    "forest-repeated-vote": stump_regressor(**stump("target", [1, 1, 2], [0] * 3, floats(3))),
+    "distances": Case("CDist", [normal(3, 4), normal(2, 4)], opset=1, domain="com.microsoft"),
     "forest-no-rows": stump_regressor(SIGNS[:0]),
     "forest-probit": stump_regressor(post_transform="PROBIT"),
     "forest-lone-score": stump_regressor(post_transform="LOGISTIC"),

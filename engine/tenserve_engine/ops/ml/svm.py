@@ -15,6 +15,7 @@ from tenserve_engine.ops.ml.common import (
     matrix,
     row_count,
 )
+from tenserve_engine.ops.ml.distances import squared_distances
 from tenserve_engine.ops.ml.linear import Affine
 from tenserve_engine.ops.ml.scores import both_classes, logistic, transform_named, unchanged
 from tenserve_engine.ops.registry import ML, PartialShape, op
@@ -26,7 +27,7 @@ _MAX_COUPLING_ROUNDS = 100
 
 
 class _Kernel:
-    """Compares rows with the support vectors, in float64: RBF subtracts large squares."""
+    """Compares rows with the support vectors, in float64."""
 
     def __init__(self, kind: str, parameters: tuple[float, ...], vectors: Array) -> None:
         if kind not in ("LINEAR", "POLY", "RBF", "SIGMOID"):
@@ -35,22 +36,20 @@ class _Kernel:
             raise OperatorError(f"kernel_params must be gamma, coef0 and degree, not {parameters}")
         self._kind = kind
         self._gamma, self._offset, self._degree = map(float, parameters or (0, 0, 0))
-        self._vectors = vectors.T.astype(np.float64)
-        self._squares = np.square(self._vectors).sum(0)
+        self._vectors = vectors.astype(np.float64)
 
     def reduced(self, x: Array, reduce: Callable[[Array], Array]) -> Array:
         """`reduce` of the kernel matrix, which is made a block of rows at a time."""
-        features, count = self._vectors.shape
+        count, features = self._vectors.shape
         rows, step = feature_rows(x, features), max(1, _BLOCK_ELEMENTS // count)
         starts = range(0, max(len(rows), 1), step)
         return np.concatenate([reduce(self._matrix(rows[i : i + step])) for i in starts])
 
     def _matrix(self, rows: Array) -> Array:
-        rows = rows.astype(np.float64)
-        kernel: Array = rows @ self._vectors
-        if self._kind == "RBF":
-            distances = np.square(rows).sum(1, keepdims=True) - 2 * kernel + self._squares
-            kernel = np.exp(-self._gamma * distances)
+        is_radial = self._kind == "RBF"
+        kernel = squared_distances(rows, self._vectors) if is_radial else rows @ self._vectors.T
+        if is_radial:
+            kernel = np.exp(-self._gamma * kernel)
         elif self._kind == "POLY":
             kernel = (self._gamma * kernel + self._offset) ** self._degree
         elif self._kind == "SIGMOID":

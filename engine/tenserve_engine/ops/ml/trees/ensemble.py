@@ -34,6 +34,10 @@ class Ensemble:
             raise OperatorError(f"{aggregate!r} is not one of {', '.join(AGGREGATES)}")
         if target_count < 1 or ((votes.targets < 0) | (votes.targets >= target_count)).any():
             raise OperatorError(f"a leaf votes for a target that is not one of {target_count}")
+        if target_count == 1:
+            # skl2onnx repeats a lone vote, relying on ONNX Runtime to count only the first.
+            first = np.unique(votes.leaves, return_index=True)[1]
+            votes = Votes(votes.leaves[first], votes.targets[first], votes.weights[first])
         self._forest, self._target_count = forest, target_count
         self._combine = AGGREGATES[aggregate]
         self._divisor = max(forest.tree_count, 1) if aggregate == "AVERAGE" else 1
