@@ -81,9 +81,9 @@ class ModelLimits(BaseModel):
         default=1024, ge=1, description="Most requests waiting for one model."
     )
     max_queue_ms: float = Field(
-        default=1500,
+        default=1000,
         gt=0,
-        description="Past 64 waiting requests, refuse any that would wait longer.",
+        description="Under overload, refuse a request that would wait longer.",
     )
     run_timeout: float = Field(default=60, gt=0, description="Seconds that one run may take.")
     max_run_memory: _Size = Field(

@@ -9,6 +9,7 @@ It exits with 1 unless every request got a right answer or a clear refusal, live
 import argparse
 import asyncio
 import json
+import math
 import random
 import re
 import resource
@@ -45,7 +46,7 @@ class Traffic:
             self.cases = [(_request(v), *client.infer("model", v).values()) for v in variants]
 
     async def ask(self) -> float:
-        """Send one request, judge its reply, and return the seconds that it took."""
+        """Send one request, judge its reply, and return the seconds to an answer, if it got one."""
         request, expected = self.random.choice(self.cases)
         started = time.monotonic()
         reader, writer = await asyncio.open_connection(HOST, self.port)
@@ -56,9 +57,9 @@ class Traffic:
             start = int(re.search(rb"header-content-length: (\d+)", head)[1])
             error = np.abs(np.frombuffer(body, np.float32, offset=start) - expected.ravel()).max()
             self.outcomes["right" if error <= 1e-5 * np.abs(expected).max() else "WRONG"] += 1
-        else:
-            self.count_refusal(head, body)
-        return time.monotonic() - started
+            return time.monotonic() - started
+        self.count_refusal(head, body)
+        return math.inf
 
     async def hang_up(self) -> None:
         _, writer = await asyncio.open_connection(HOST, self.port)
@@ -145,13 +146,14 @@ async def measure(server: Running, seconds: float, factor: float) -> bool:
         pool.submit(probe, server, 0).result()
         probes = pool.submit(probe, server, seconds)
         tasks = await traffic.flood(capacity * factor, seconds)
-        ended = time.monotonic()
-        while (latency := await traffic.ask()) > 2 * normal or latency < normal / 2:
-            if time.monotonic() > ended + 30:
-                break
-        recovery = time.monotonic() - ended - latency
-        results = await asyncio.gather(*tasks, return_exceptions=True)
-        latencies, memory = np.array(probes.result()).T
+        ended, finished = time.monotonic(), []
+        outstanding = asyncio.gather(*tasks, return_exceptions=True)
+        outstanding.add_done_callback(lambda _: finished.append(time.monotonic() - ended))
+        while (latency := await traffic.ask()) > 2 * normal and time.monotonic() < ended + 30:
+            await asyncio.sleep(0.02)
+        recovery = time.monotonic() - ended - min(latency, 2 * normal)
+        results = await outstanding
+        latencies, memory = np.array(await asyncio.to_thread(probes.result)).T
     traffic.outcomes.update(type(r).__name__.upper() for r in results if isinstance(r, Exception))
     peaks = [round(part.max()) for part in np.array_split(memory, 4)]
     liveness = np.percentile(latencies, 99)
@@ -162,6 +164,7 @@ async def measure(server: Running, seconds: float, factor: float) -> bool:
         f"latency back to about {normal * 1000:.0f} ms after {recovery:.2f} s": recovery <= 2,
     }
     print(f"MiniLM at 128 tokens: capacity {capacity:.0f}/s, {factor:g} times it for {seconds:g} s")
+    print(f"The last of them was answered {finished[0]:.2f} s after the end.")
     for text, passed in checks.items():
         print("ok  " if passed else "FAIL", text)
     return all(checks.values())

@@ -13,7 +13,7 @@ from tenserve.errors import SetupError
 from tenserve.logs import configure_logging, printable
 from tenserve.settings import ModelLimits, Settings, explain
 
-_METAVARS: dict[object, str] = {int: "N", float: "N", ByteSize: "SIZE"}
+_METAVARS: dict[object, str] = {int: "N", float: "N", int | None: "N", ByteSize: "SIZE"}
 _LISTS = {"allowed_ops", "cors_origins"}
 
 
@@ -51,9 +51,7 @@ def with_settings(run: Callable[[Settings], None]) -> Callable[..., None]:
 def _annotation(name: str, field: FieldInfo) -> Any:
     """Flags are passed on as text: the settings do all the checking."""
     if name == "models":
-        return Annotated[
-            list[str] | None, typer.Argument(metavar="[PATH]...", help=field.description)
-        ]
+        return Annotated[list[str] | None, typer.Argument(metavar="PATH", help=field.description)]
     flag, default = name.replace("_", "-"), field.default
     if field.annotation is bool:
         flags = f"--{flag}/--no-{flag}"

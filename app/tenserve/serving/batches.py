@@ -1,7 +1,7 @@
 """Choosing, joining, running and splitting a batch. Nothing here waits or keeps state."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,6 +42,11 @@ class Batch:
     @property
     def head(self) -> Ticket:
         return self.pieces[0].ticket
+
+    @property
+    def kind(self) -> Hashable:
+        """Batches of one kind cost about the same for each row."""
+        return self.head.form, self.outputs
 
     def abandoned(self) -> bool:
         return all(piece.ticket.future.done() for piece in self.pieces)

@@ -18,7 +18,8 @@ from tenserve_engine import EngineError, InputError, Model, RunCancelled, RunOpt
 
 _log = logging.getLogger(__name__)
 
-_ALWAYS_QUEUED = 64
+_BURST_REQUESTS = 128
+_OVERLOADED_SECONDS = 1.0
 _FIRST_BATCH_ROWS = 8
 _MIN_BATCH_ROWS = 2
 _WARM_UP_SECONDS = 10
@@ -64,6 +65,7 @@ class ServedModel:
         self.seconds_per_request: float | None = None
         """How fast its queue drains when it has every thread."""
         self.off_loop_until = 0.0
+        self._overloaded_until = 0.0
 
     @property
     def max_batch_size(self) -> int:
@@ -88,17 +90,19 @@ class ServedModel:
             _log.debug("%s was not warmed up: %s", self.name, error)
 
     def check_room(self) -> None:
-        waiting = len(self.queue)
+        """A burst may make a long queue. Once one overflows, the queue is kept short."""
+        waiting, now = len(self.queue), time.monotonic()
+        too_slow = waiting * (self.seconds_per_request or 0) * 1000 > self.config.max_queue_ms
         if waiting >= self.config.max_queue_size or (
-            waiting >= _ALWAYS_QUEUED
-            and waiting * (self.seconds_per_request or 0) * 1000 > self.config.max_queue_ms
+            too_slow and (waiting >= _BURST_REQUESTS or now < self._overloaded_until)
         ):
+            self._overloaded_until = now + _OVERLOADED_SECONDS
             raise Overloaded(f"model {self.name!r} is overloaded: {waiting} requests are waiting")
 
     def peek(self, max_requests: int = sys.maxsize) -> tuple[Batch, float]:
         """The next batch, still in the queue, and the time before which it should not start."""
         config, head = self.config, self.queue[0]
-        fitting = self.costs.rows_within((head.form, head.call.outputs), config.max_batch_ms / 1000)
+        fitting = self.costs.rows_within(head.kind, config.max_batch_ms / 1000)
         if fitting is None:
             # Whoever sets a delay wants large batches from the start.
             fitting = config.max_batch_size if config.batch_delay_ms else _FIRST_BATCH_ROWS

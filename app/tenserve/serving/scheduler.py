@@ -149,7 +149,7 @@ class Scheduler:
         if model.queue[0].needs_thread or now < model.off_loop_until:
             return False
         batch, not_before = model.peek()
-        seconds = model.costs.seconds((batch.head.form, batch.outputs), batch.rows)
+        seconds = model.costs.seconds(batch.kind, batch.rows)
         if seconds is None or seconds > _QUICK_SECONDS or now < not_before:
             return False
         report = Report()
@@ -246,9 +246,9 @@ class Scheduler:
             model.statistics.count_run(batch.rows, seconds)
             if not head.call.inspects:
                 # CPU time, since waiting for the interpreter's lock would make any run look long.
-                model.costs.record((head.form, batch.outputs), batch.rows, cpu_seconds)
+                model.costs.record(batch.kind, batch.rows, cpu_seconds)
                 if batch.outputs != head.call.outputs:
-                    model.costs.record((head.form, head.call.outputs), batch.rows, cpu_seconds)
+                    model.costs.record(head.kind, batch.rows, cpu_seconds)
                 each = seconds * threads / self._threads / len(batch.pieces)
                 model.seconds_per_request = smoothed(model.seconds_per_request, each)
             for piece in batch.pieces:

@@ -41,7 +41,7 @@ class Ticket:
     divisible: bool = False
     """Whether it may share a run with others, and be spread over several."""
     form: Hashable = None
-    """Its inputs' types and shapes, less the batch axis. Runs of one form cost about the same."""
+    """Its inputs' types and shapes, less the batch axis."""
     shared: Hashable = None
     """The values of its inputs that have no batch axis."""
     needs_thread: bool = False
@@ -55,6 +55,11 @@ class Ticket:
     started: float = 0.0
     computed: float = 0.0
     """The seconds of the runs that it was in."""
+
+    @property
+    def kind(self) -> Hashable:
+        """That of a batch of such requests."""
+        return self.form, self.call.outputs
 
     def classify(self, batching: Batching | None) -> None:
         """Work out which runs it may share; `batching` is None for a model that never merges."""
