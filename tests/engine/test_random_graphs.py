@@ -28,7 +28,7 @@ def assert_close(actual, expected, label, *, only_where_finite=False, nan_may_sp
             if nan_may_spread and np.isnan(want).any():
                 want = np.where(np.isnan(got), np.nan, want)
             if only_where_finite:
-                got, want = (np.where(np.isnan(got + want), 0, x) for x in (got, want))
+                got, want = (np.where(np.isnan(got) | np.isnan(want), 0, x) for x in (got, want))
         ordinary = np.abs(want[np.abs(want) < 1e3]) if want.dtype.kind == "f" else np.zeros(0)
         atol = TOLERANCE * ordinary.max(initial=1)
         assert_same(got, want, rtol=TOLERANCE, atol=atol, label=where)
