@@ -82,9 +82,10 @@ class Node:
     def __repr__(self) -> str:
         """How errors name the node."""
         node = self.origins[0] if self.origins else self
-        if node.name or not node.outputs:
+        product = next((value.name for value in node.outputs if value.name), "")
+        if node.name or not product:
             return f"node {node.name!r} ({node.op_type})"
-        return f"the {node.op_type} node that produces {node.outputs[0].name!r}"
+        return f"the {node.op_type} node that produces {product!r}"
 
 
 @dataclass(eq=False, slots=True, repr=False)

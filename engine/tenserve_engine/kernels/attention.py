@@ -5,6 +5,7 @@ from functools import lru_cache
 import numpy as np
 
 from tenserve_engine.ir import Array
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import AttentionJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout, steps_over
 from tenserve_engine.kernels.partition import (
@@ -14,7 +15,7 @@ from tenserve_engine.kernels.partition import (
     round_up,
     wanted_tasks,
 )
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED

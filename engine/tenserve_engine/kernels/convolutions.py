@@ -7,6 +7,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import WindowJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout
 from tenserve_engine.kernels.packing import (
@@ -16,7 +17,7 @@ from tenserve_engine.kernels.packing import (
     per_column,
 )
 from tenserve_engine.kernels.programs import program_of
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import LANES
 from tenserve_engine.kernels.transforms import transforms
 from tenserve_engine.kernels.windows import (

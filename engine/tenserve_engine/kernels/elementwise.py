@@ -8,6 +8,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.layout import (
     PLANS_KEPT,
     Copier,
@@ -18,7 +19,7 @@ from tenserve_engine.kernels.layout import (
     traversal,
 )
 from tenserve_engine.kernels.programs import program_of
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
 from tenserve_engine.ops.tensor.operands import unbroadcastable

@@ -92,6 +92,7 @@ def _fingerprint() -> str:
     here = Path(__file__).parent
     digest = hashlib.sha256()
     digest.update(f"{target.TRIPLE} {target.CPU_NAME} {target.FEATURES}".encode())
+    digest.update(f"{target.LANES} {target.TILE_ROWS} {target.TILE_VECTORS}".encode())
     digest.update(f"{llvmlite.__version__} {GELU_EXPONENTS}".encode())
     shared = (here / f"{name}.py" for name in ("jobs", "linker", "target", "transforms"))
     for path in (*shared, *sorted((here / "native").glob("*.py"))):

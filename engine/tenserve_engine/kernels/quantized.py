@@ -6,12 +6,13 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import FlatJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import packed
 from tenserve_engine.kernels.partition import ceil_divide, round_up, wanted_tasks
 from tenserve_engine.kernels.products import PackedProduct
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.fused.products import check_depth
 from tenserve_engine.ops.registry import FUSED
@@ -84,7 +85,7 @@ def dynamic_quantization(request: Request) -> Kernel | None:
         workspace = current.get()
         x, job = copier.dense(workspace, x), _flat_job(workspace.threads, x.size)
         extremes, out = workspace.empty((job.tasks, 2)), workspace.empty(x.shape, _UINT8)
-        scale, zero_point = np.empty((), np.float32), np.empty((), np.uint8)
+        scale, zero_point = workspace.empty(()), workspace.empty((), _UINT8)
         workspace.launch(find_extremes, job, x, extremes)
         workspace.launch(to_uint8, job, x, extremes, out, scale, zero_point)
         return out, scale, zero_point

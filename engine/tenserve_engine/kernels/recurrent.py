@@ -6,12 +6,13 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32, INT32
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import RecurrentJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import packed
 from tenserve_engine.kernels.partition import ceil_divide, even_share, wanted_tasks
 from tenserve_engine.kernels.products import PackedProduct
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import TILE_ROWS
 from tenserve_engine.kernels.workspace import current
 
@@ -77,7 +78,8 @@ def recurrence(request: Request) -> Kernel | None:
         workspace.launch(code, job, projected, panels, bias, lengths, states[0], states[-1], out)
         return out, *states
 
-    return Kernel(recur, [request.input(position) for position in (0, 4, 5, 6)[: 3 + has_cell]])
+    operands = [request.input(position) for position in (0, 4, 5, 6)[: 3 + has_cell]]
+    return Kernel(recur, operands, operands[1:2])
 
 
 def _are_lengths(lengths: Array, steps: int, batch: int) -> bool:

@@ -5,20 +5,15 @@ at load, and it validates every call, since compiled code checks nothing.
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from tenserve_engine.ir import Array, Node, Value
 from tenserve_engine.kernels import linker
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.workspace import settled
 from tenserve_engine.storage.cache import Cache
-
-
-class Kernel(NamedTuple):
-    function: Callable[..., Any]
-    operands: Sequence[Value | None]
-    """What it is called with: the node's inputs, less the weights that it has packed."""
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,12 @@ from functools import lru_cache
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import RowsJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import per_column
 from tenserve_engine.kernels.partition import ceil_divide, wanted_tasks
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
 

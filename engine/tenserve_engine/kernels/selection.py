@@ -12,7 +12,8 @@ from tenserve_engine.kernels import (  # noqa: F401 (importing them declares the
     rows,
     views,
 )
-from tenserve_engine.kernels.registry import OFFERS, Kernel, Request
+from tenserve_engine.kernels.contract import Kernel
+from tenserve_engine.kernels.registry import OFFERS, Request
 from tenserve_engine.ops import BUILT_IN, Registry
 from tenserve_engine.storage.cache import Cache
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.layout import Copier, Ints
-from tenserve_engine.kernels.registry import Kernel, Request, kernel
+from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
 
@@ -17,8 +18,23 @@ _SHAPES_KEPT = 64
 @kernel("Transpose", "Slice", "Split", "Expand", "Squeeze", "Unsqueeze", "Shape")
 @kernel("Dimensions", domain=FUSED)
 def view(request: Request) -> Kernel:
-    """Their other operands are integers that numpy computed, so those are never pending."""
-    return Kernel(request.numpy_function, request.node.inputs)
+    inputs = request.node.inputs
+    return Kernel(request.numpy_function, inputs, () if request.node.domain else inputs[1:])
+
+
+@kernel("Gather")
+def slice_at_index(request: Request) -> Kernel | None:
+    index, axis, reference = request.constant(1), request["axis"], request.reference
+    if index is None or index.ndim or index.dtype.kind != "i":
+        return None
+    position = int(index)
+
+    def pick(x: Array) -> Array:
+        if not -x.ndim <= axis < x.ndim or not -x.shape[axis] <= position < x.shape[axis]:
+            return reference(x, index)
+        return x[(*[slice(None)] * (axis % x.ndim), position, ...)]
+
+    return Kernel(pick, request.node.inputs[:1])
 
 
 @kernel("Reshape", "Flatten")
@@ -42,4 +58,4 @@ def reshaping(request: Request) -> Kernel | None:
         except ValueError:
             return copier.dense(current.get(), x).reshape(shape)
 
-    return Kernel(reshape, request.node.inputs)
+    return Kernel(reshape, request.node.inputs, request.node.inputs[1:])

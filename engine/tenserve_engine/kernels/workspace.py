@@ -26,10 +26,11 @@ from tenserve_engine.storage.cache import Cache
 _KEPT_SCRATCH_BYTES = 64 * 2**20
 _QUEUE_LENGTH = 512
 # Some milliseconds of work, so that a cancelled run stops promptly.
-_MOST_QUEUED_COST = 2**28
+MOST_COST_AT_ONCE = 2**28
 _ADDRESS = ctypes.c_void_p
 _ENQUEUE = ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS)
 _DRAIN = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64, _ADDRESS)
+_PERFORM = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.py_object, _ADDRESS)
 _SERVE = ctypes.CFUNCTYPE(None, _ADDRESS)
 _NONE = id(None)
 
@@ -51,9 +52,10 @@ class _Worker:
 
 
 class Workspace:
-    def __init__(self, enqueue: int, drain: int) -> None:
+    def __init__(self, enqueue: int, drain: int, perform: int) -> None:
         self.threads = 1
         self._enqueue, self._drain = _ENQUEUE(enqueue), _DRAIN(drain)
+        self._perform = _PERFORM(perform)
         self._commands = (ctypes.c_int64 * (_QUEUE_LENGTH * COMMAND_SIZE))()
         self._commands_address = ctypes.addressof(self._commands)
         self._queued = self._queued_cost = 0
@@ -69,8 +71,7 @@ class Workspace:
     def launch(self, code: int, job: Job, *operands: Array | None) -> None:
         """Queue a kernel. It sees only where its operands start."""
         if job.scratch > self._scratch_size:
-            reserve(4 * job.scratch)
-            self._seat(self._seats, job.scratch * 9 // 8)
+            self._grow_scratch(job.scratch)
         command = self._commands_address + 8 * COMMAND_SIZE * self._queued
         self._enqueue(command, code, job.packed, operands, _NONE)
         # Holding the arena's own arrays would keep later launches from reusing their memory.
@@ -78,7 +79,7 @@ class Workspace:
         self._borrowed += [job, [x for x in operands if x is not None and id(x.base) not in blocks]]
         self._queued += 1
         self._queued_cost += job.cost
-        if self._queued == _QUEUE_LENGTH or self._queued_cost > _MOST_QUEUED_COST:
+        if self._queued == _QUEUE_LENGTH or self._queued_cost > MOST_COST_AT_ONCE:
             self.settle()
 
     def settle(self) -> None:
@@ -86,6 +87,13 @@ class Workspace:
         if self._queued:
             self._drain(self._commands_address, self._queued, self._crew_address)
             self._forget_queue()
+
+    def perform(self, script: Array, bases: tuple[Array, ...], scratch: int) -> None:
+        """Run recorded launches now, on these arrays."""
+        self.settle()
+        if scratch > self._scratch_size:
+            self._grow_scratch(scratch)
+        self._perform(script, len(script), bases, self._crew_address)
 
     def open(self, workers: list[_Worker]) -> None:
         self._workers, self.threads = workers, len(workers) + 1
@@ -99,6 +107,10 @@ class Workspace:
         self._workers = []
         if self._scratch.nbytes > _KEPT_SCRATCH_BYTES:
             self._seat(1, FORMULA_SCRATCH)
+
+    def _grow_scratch(self, size: int) -> None:
+        reserve(4 * size)
+        self._seat(self._seats, size * 9 // 8)
 
     def _forget_queue(self) -> None:
         self._queued = self._queued_cost = 0
@@ -132,7 +144,7 @@ class Workspaces:
     """Lends each run a workspace."""
 
     def __init__(self, cache: Cache) -> None:
-        names = "threads.enqueue", "threads.drain", "threads.serve"
+        names = "threads.enqueue", "threads.drain", "threads.perform", "threads.serve"
         *self._queue, self._serve = (linker.address_of(name, cache) for name in names)
 
     @contextmanager

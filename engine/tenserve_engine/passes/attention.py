@@ -30,8 +30,8 @@ def _weights(scores: Pattern) -> Pattern:
 def fuse_attention(
     edit: Editor, scores: Value, softmax: Value, values: Value, fallback: Value | None = None
 ) -> Replacement:
-    rank = scores.rank
-    if not rank or edit.attributes(softmax)["axis"] not in (-1, rank - 1) or not is_float32(values):
+    rank = scores.rank or 0
+    if rank not in (3, 4) or edit.attributes(softmax)["axis"] not in (-1, rank - 1) or not is_float32(values):
         return None
     found = _scaled_product(edit, scores, _MOST_MASKS)
     if found is None or (fallback and number(fallback, softmax) != 0):

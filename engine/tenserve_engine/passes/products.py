@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Value
 from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
-from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number
+from tenserve_engine.passes.queries import along_axis, input_of, is_float32, may_equal, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _BYTES = np.dtype(np.uint8), np.dtype(np.int8)
@@ -165,18 +165,9 @@ def absorb_scale(edit: Editor, product: Value, constant: Value) -> Replacement:
 
 @rule(lambda residual: ops.Add(any_product(), residual))
 def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacement:
+    """The operator is right even if the residual turns out to broadcast; it is only slower."""
     position, ours, theirs = _open_bias(edit, product), product.shape, residual.shape
-    if (
-        position is None
-        or not ours
-        or not theirs
-        or len(ours) != len(theirs)
-        or residual is product
-    ):
-        return None
-    # Two symbolic sizes are most likely equal; the operator is right either way.
-    pairs = zip(ours, theirs, strict=True)
-    if any(a != b and (isinstance(a, int) or isinstance(b, int)) for a, b in pairs):
+    if position is None or not ours or not may_equal(ours, theirs or ()) or residual is product:
         return None
     if not is_float32(residual) or (
         product.producer and product.producer.op_type == "ConvTranspose"

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from tenserve_engine.ir import Array, Value
+from tenserve_engine.ir import Array, Expr, Shape, Value
 from tenserve_engine.ir.dtypes import FLOAT32
 
 
@@ -48,6 +48,14 @@ def along_axis(value: Value, tensor: Value, axis: int) -> Array | None:
         return None
     return (
         np.array(np.broadcast_to(constant.ravel(), size)) if np.isfinite(constant).all() else None
+    )
+
+
+def may_equal(a: Shape, b: Shape) -> bool:
+    """Whether two shapes are most likely the same: they differ only where both are symbolic."""
+    pairs = zip(a, b, strict=False)
+    return len(a) == len(b) and all(
+        x == y or (isinstance(x, Expr) and isinstance(y, Expr)) for x, y in pairs
     )
 
 

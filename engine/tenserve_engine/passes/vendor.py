@@ -6,7 +6,7 @@ from tenserve_engine.ir import Value
 from tenserve_engine.ir.dtypes import FLOAT32, to_code
 from tenserve_engine.ops.registry import MICROSOFT, NEWEST
 from tenserve_engine.passes.patterns import microsoft
-from tenserve_engine.passes.queries import input_of, integers, is_float32
+from tenserve_engine.passes.queries import input_of, integers, is_float32, may_equal
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 # The standard operator's attributes, in the order in which their values are listed.
@@ -158,6 +158,8 @@ def multi_head_attention(edit: Editor, query: Value, key: Value, value: Value) -
     # With an infinite penalty a row may see no key, and then has a meaning of its own.
     finite = np.isfinite(attributes["mask_filter_value"]) and not added
     if (causal and shapes[0][1] != shapes[1][1]) or not finite or (mask and mask.rank != 2):
+        return None
+    if mask and not may_equal(mask.shape or (), (shapes[0][0], shapes[1][1])):
         return None
     if mask and mask.dtype:
         allowed = edit.add("Greater", mask, Value.of(np.zeros((), mask.dtype)))

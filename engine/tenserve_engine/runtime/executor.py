@@ -27,19 +27,15 @@ class Observer(Protocol):
 class Run:
     """The state of one run, which its subgraphs share."""
 
-    __slots__ = (
-        "_cancelled",
-        "_deadline",
-        "_depth",
-        "_limit",
-        "_observers",
-        "_settle",
-        "_timeout",
-        "_watchful",
-    )
-
-    def __init__(self, options: RunOptions, observers: Sequence[Observer], settle: Settle) -> None:
-        self._settle = settle
+    def __init__(
+        self,
+        options: RunOptions,
+        observers: Sequence[Observer],
+        settle: Settle,
+        *,
+        replays: bool = True,
+    ) -> None:
+        self.settle, self._replays = settle, replays and not observers
         self._cancelled, self._timeout = options.cancelled, options.timeout
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
         self._limit, self._observers = options.memory_limit, observers
@@ -51,15 +47,24 @@ class Run:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise RunCancelled(f"the run was cancelled at its time limit of {self._timeout:g} s")
 
+    def has_room_for(self, size: int) -> bool:
+        return self._limit is None or (size < self._limit and not self._watchful)
+
+    def perform(self, program: Program, frame: list[Any]) -> None:
+        """Run all that follows the prologue. Kernels may still be queued afterwards."""
+        for steps, replay in program.stretches:
+            if not (replay and self._replays and replay(frame, self)):
+                self.execute(steps, frame)
+
     def execute(self, steps: Sequence[Step], frame: list[Any]) -> None:
         check = None if self._cancelled is None and self._deadline is None else self.check
         limit, observers, ndarray = self._limit, self._observers, np.ndarray
-        settle = self._settle
+        settle = self.settle
         for step in steps:
-            function, fetch, target, others, spent, predict, is_numpy, node = step
+            function, fetch, target, others, spent, predict, reads_data, node, _ = step
             if check:
                 check()
-            if settle and is_numpy:
+            if settle and reads_data:
                 settle()
             operands = fetch(frame)
             try:
@@ -87,15 +92,13 @@ class Run:
             operands = result = None  # type: ignore[assignment]
             for slot in spent:
                 frame[slot] = None
-        if settle:
-            settle()
 
     def call(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         self.check()
         frame = program.frame.copy()
         frame[: len(inputs)] = inputs
         self._depth += 1
-        self.execute(program.steps, frame)
+        self.perform(program, frame)
         self._depth -= 1
         return [frame[slot] for slot in program.outputs]
 
@@ -106,25 +109,35 @@ current_run: ContextVar[Run] = ContextVar("current_run")
 class Body:
     """A subgraph, with the outer values that it reads."""
 
-    def __init__(self, program: Program, captured: Sequence[Any]) -> None:
+    def __init__(self, program: Program, captured: Sequence[Any], settles: bool) -> None:
         self.input_types, self.output_types = program.input_types, program.output_types
-        self._program, self._captured = program, captured
+        self._program, self._captured, self._settles = program, captured, settles
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.input_types):
             raise OperatorError(
                 f"its subgraph takes {len(self.input_types)} inputs, not {len(inputs)}"
             )
-        return current_run.get().call(self._program, (*inputs, *self._captured))
+        run = current_run.get()
+        outputs = run.call(self._program, (*inputs, *self._captured))
+        if self._settles and run.settle:
+            run.settle()
+        return outputs
 
 
 def with_bodies(
-    bind: Callable[[dict[str, Any]], Callable[..., Any]], programs: dict[str, Program], inputs: int
+    bind: Callable[[dict[str, Any]], Callable[..., Any]],
+    programs: dict[str, Program],
+    inputs: int,
+    *,
+    settles: bool,
 ) -> Callable[..., Any]:
     """The function of a control-flow node's inputs followed by its captures."""
 
     def function(*operands: Any) -> Any:
-        bodies = {name: Body(program, operands[inputs:]) for name, program in programs.items()}
+        bodies = {
+            name: Body(program, operands[inputs:], settles) for name, program in programs.items()
+        }
         return bind(bodies)(*operands[:inputs])
 
     return function

@@ -69,7 +69,7 @@ def may_grow(node: Node) -> bool:
     return not all(s in inputs or (isinstance(s, int) and s < _NEGLIGIBLE_BYTES) for s in sizes)
 
 
-def predictor(label: Node, outputs: int, operators: Registry) -> Callable[[Sequence[Any]], int]:
+def predictor(label: Node, operators: Registry) -> Callable[[Sequence[Any]], int]:
     """Applies an operator's shape rule to real operands, remembering the last answer."""
     last: tuple[object, int] = None, 0
 
@@ -83,7 +83,7 @@ def predictor(label: Node, outputs: int, operators: Registry) -> Callable[[Seque
         known, size = last
         if key != known:
             inputs = [None if x is None else Value.of(x) for x in arrays]
-            node = replace(label, inputs=inputs, outputs=[Value() for _ in range(outputs)])
+            node = replace(label, inputs=inputs, outputs=[Value() for _ in label.outputs])
             infer_node(node, operators)
             size = sum(s for s in map(bytes_of, node.outputs) if isinstance(s, int))
             node.inputs = []

@@ -4,10 +4,9 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from tenserve_engine.errors import InputError
 from tenserve_engine.runtime.executor import Run
+from tenserve_engine.runtime.frames import owned_bytes
 from tenserve_engine.runtime.memory import Footprint
 from tenserve_engine.runtime.program import Program
 
@@ -60,7 +59,7 @@ class Plans:
         results = {slot: frame[slot] for slot in slots if frame[slot] is not None}
         for result in results.values():
             result.setflags(write=False)
-        return _Plan(results, sum(map(_owned_bytes, results.values())), peak)
+        return _Plan(results, sum(map(owned_bytes, results.values())), peak)
 
     def _keep(self, key: tuple[Any, ...], plan: _Plan) -> None:
         with self._lock:
@@ -72,8 +71,3 @@ class Plans:
             self._size += plan.size
             while len(self._plans) > _MOST_PLANS or self._size > _MOST_BYTES:
                 self._size -= self._plans.pop(next(iter(self._plans))).size
-
-
-def _owned_bytes(array: np.ndarray[Any, Any]) -> int:
-    owner = array.base if isinstance(array.base, np.ndarray) else array
-    return owner.nbytes if owner.flags.owndata else 0

@@ -18,10 +18,18 @@ class Step(NamedTuple):
     """Slots that nothing reads after this step."""
     predict: Callable[[Sequence[Any]], int] | None
     """The bytes that it will ask for, where only its operands can tell."""
-    is_numpy: bool
-    """It reads elements at once, so kernels that are queued must finish first."""
+    reads_data: bool
+    """Python reads elements, so kernels that are queued must finish first."""
     node: Node
     """For errors and reports. It has no inputs, so that it keeps no weights alive."""
+    sources: tuple[int, ...]
+    """The slots that it reads."""
+
+
+class Stretch(NamedTuple):
+    steps: tuple[Step, ...]
+    replay: Callable[[list[Any], Any], bool] | None
+    """Given a frame and its run, does all that the steps would, if it can."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +41,6 @@ class Program:
     outputs: tuple[int, ...]
     prologue: tuple[Step, ...]
     """Steps that depend on the inputs' shapes alone, so that their results can be kept."""
-    steps: tuple[Step, ...]
+    stretches: tuple[Stretch, ...]
     nodes: tuple[Node, ...]
     """Those of every step, in subgraphs too."""

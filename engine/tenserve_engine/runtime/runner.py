@@ -27,6 +27,8 @@ from tenserve_engine.storage.cache import Cache
 _DEFAULT_OPTIONS = RunOptions()
 _MOST_PARTS = 8
 _WORTH_COMPILING = 2**18
+_SERIAL_WORK = 2**24
+_FEWEST_WEIGHTS = 2**10
 # A convolution uses each weight once for every pixel.
 _CONVOLUTION_REUSE = 32
 
@@ -49,7 +51,8 @@ class Runner:
         self._graph, self._operators, self._cache, self._node_id = graph, operators, cache, node_id
         self._threads = threads or available_threads()
         self._optimize = optimize
-        self._compiled = _gains_from_kernels(graph) if kernels is None else kernels
+        self._weights = max(_weight_of(graph), _FEWEST_WEIGHTS)
+        self._compiled = self._weights >= _WORTH_COMPILING if kernels is None else kernels
         self._lend: Callable[[int], AbstractContextManager[Settle]] = _no_workspace
         self._whole: _Part = tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), False
         self._parts: dict[_Part, Plans] = {}
@@ -70,15 +73,18 @@ class Runner:
         options = options or _DEFAULT_OPTIONS
         plans = self._plans((tuple(given), tuple(wanted.values()), options.trace_nan))
         threads = min(options.threads or self._threads, self._threads)
-        blas.enter(threads)
+        inputs = list(given.values())
+        # Setting BLAS's threads takes longer than a run too small for it to use several.
+        limits_blas = self._weights * sum([getattr(x, "size", 1) for x in inputs]) > _SERIAL_WORK
+        if limits_blas:
+            blas.enter(threads)
         try:
             with self._lend(threads) as settle:
-                inputs = list(given.values())
-                return contextvars.copy_context().run(
-                    self._run, plans, inputs, wanted, options, settle
-                )
+                context = contextvars.copy_context()
+                return context.run(self._run, plans, inputs, wanted, options, settle)
         finally:
-            blas.leave()
+            if limits_blas:
+                blas.leave()
 
     @np.errstate(all="ignore")
     def _run(
@@ -96,7 +102,9 @@ class Runner:
         current_run.set(run)
         memory_limit.set(options.memory_limit)
         frame = plans.frame_for(inputs, run, options.memory_limit)
-        run.execute(plans.program.steps, frame)
+        run.perform(plans.program, frame)
+        if settle:
+            settle()
         owners: set[int] = set()
         outputs = [_callers_own(frame[slot], owners) for slot in plans.program.outputs]
         result = RunResult(zip(names, outputs, strict=True))
@@ -141,15 +149,15 @@ def _no_workspace(threads: int) -> AbstractContextManager[Settle]:
     return nullcontext()
 
 
-def _gains_from_kernels(graph: Graph) -> bool:
-    """Whether there is arithmetic enough to repay compiling, judged by the size of the weights."""
+def _weight_of(graph: Graph) -> int:
+    """A measure of the graph's arithmetic that needs no input: the weights that it multiplies by."""
     work = 0
     for node in graph.all_nodes():
         weights = (value.constant for value in node.operands if value.constant is not None)
         if not node.op_type.startswith("Gather") and node.domain != "ai.onnx.ml":
             reuse = _CONVOLUTION_REUSE if "Conv" in node.op_type else 1
             work += reuse * sum(weight.size for weight in weights if weight.ndim > 1)
-    return work >= _WORTH_COMPILING
+    return work
 
 
 def _callers_own(value: Any, owners: set[int]) -> Any:

@@ -49,9 +49,24 @@ def drain(commands: Ints, count: int, crew: Ints) -> None:
         _launch(commands + index * COMMAND_SIZE, crew)
 
 
+@routine
+def perform(script: Ints, count: int, bases: Ints, crew: Ints) -> None:
+    """`script` is a numpy array. Each row is a command, then for each operand the index of the
+    array in the tuple `bases` that it is an offset into, or -1 if it is an address."""
+    command = _stack_words()
+    for index in range(count):
+        row = as_ints(script[_ARRAY_DATA]) + index * (COMMAND_SIZE + MAX_OPERANDS)
+        command[_CODE], command[_JOB] = row[_CODE], row[_JOB]
+        for operand in range(MAX_OPERANDS):
+            base = row[COMMAND_SIZE + operand]
+            start = 0 if base < 0 else as_ints(bases[_TUPLE_ITEMS + base])[_ARRAY_DATA]
+            command[_OPERANDS + operand] = start + row[_OPERANDS + operand]
+        _launch(command, crew)
+
+
 @inlined
 def _launch(command: Ints, crew: Ints) -> None:
-    shared, job = _new_launch(), as_ints(command[_JOB])
+    shared, job = _stack_words(), as_ints(command[_JOB])
     shared[_NEXT_TASK], shared[_COMMAND], shared[_CREW] = 0, address_of(command), address_of(crew)
     invited = min(crew[Crew.WORKERS.value], job[0] - 1)
     for worker in range(invited):
@@ -70,7 +85,7 @@ def _launch(command: Ints, crew: Ints) -> None:
 @routine
 def serve(mailbox: Ints) -> None:
     """A worker thread's whole life."""
-    byte = _new_launch()
+    byte = _stack_words()
     tries = 0
     while tries >= 0:
         if _replace(mailbox, OFFERED, BUSY) == OFFERED:
@@ -118,7 +133,7 @@ def _declare_replace(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
     return types.int64(pointer, types.int64, types.int64), emit
 
 
-def _declare_new_launch(_: Any) -> Any:
+def _declare_stack_words(_: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
         return cgutils.alloca_once(builder, _WORD, size=_CREW + 1)
 
@@ -141,5 +156,5 @@ def _declare_run_task(_: Any, command: Any, task: Any, scratch: Any) -> Any:
 
 _add, _exchange = _atomic("add"), _atomic("xchg")
 _replace = intrinsic(_declare_replace)
-_new_launch = intrinsic(_declare_new_launch)
+_stack_words = intrinsic(_declare_stack_words)
 _run_task = intrinsic(_declare_run_task)

@@ -37,18 +37,19 @@ from tenserve_engine.kernels.target import LANES, PANEL, STREAMED_PANELS, TILE_R
 
 _UNROLL = 4
 _LINE = 16
+_PAIRWISE_INSTRUCTIONS = {
+    16: ("avx512bw", "avx512.pmaddw.d.512"),
+    8: ("avx2", "avx2.pmadd.wd"),
+    4: ("sse2", "sse2.pmadd.wd"),
+}
 
 
 def _multiply_add_pairs(a: Term, b: Term, total: Term) -> Term:
     """Each lane holds the bits of two int16 or, in `total`, of an int32."""
     halves = shaped(ir.IntType(16), 2 * LANES)
     left, right = (Term(builder().bitcast(x.value, halves)) for x in (splat(a), b))
-    instruction = {
-        16: "avx512.pmaddw.d.512",
-        8: "avx2.pmadd.wd" if target.has("avx2") else "",
-        4: "sse2.pmadd.wd" if target.TRIPLE.startswith("x86") else "",
-    }[LANES]
-    if instruction:
+    feature, instruction = _PAIRWISE_INSTRUCTIONS[LANES]
+    if target.has(feature):
         sums = call(f"llvm.x86.{instruction}", shaped(INT32, LANES), left.value, right.value)
     else:
         products = left.converted("sext", INT32) * right.converted("sext", INT32)

@@ -1,0 +1,42 @@
+"""Numbers a graph's values, and readies the constants that steps will read."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine.ir import Array, Value
+from tenserve_engine.storage.cache import Cache
+
+_WORTH_SHARING = 2**20
+
+
+class Slots:
+    def __init__(self, inputs: Sequence[Value], cache: Cache) -> None:
+        self.frame: list[Any] = [None] * len(inputs)
+        self._numbers: dict[Value | None, int] = {value: i for i, value in enumerate(inputs)}
+        self._prepared: set[int] = set()
+        self._cache = cache
+
+    def of(self, value: Value | None, *, in_place: bool = False) -> int:
+        """A skipped input has a slot too, which stays None."""
+        slot = self._numbers.setdefault(value, len(self.frame))
+        if slot == len(self.frame):
+            self.frame.append(value and value.constant)
+        if not in_place and self.frame[slot] is not None and slot not in self._prepared:
+            self.frame[slot] = self._prepare(self.frame[slot])
+            self._prepared.add(slot)
+        return slot
+
+    def _prepare(self, constant: Array) -> Array:
+        """Aligned, since numpy would copy it for every product, and shared if it was computed."""
+        computed = owned_bytes(constant) >= _WORTH_SHARING
+        if (constant.flags.aligned and not computed) or 0 in constant.strides:
+            return constant
+        return self._cache.array("aligned", [constant], lambda: constant)
+
+
+def owned_bytes(array: Array) -> int:
+    """The private memory that an array keeps alive; none if it views a mapping."""
+    owner = array.base if isinstance(array.base, np.ndarray) else array
+    return owner.nbytes if owner.flags.owndata else 0
