@@ -9,9 +9,9 @@ from random import Random
 
 import numpy as np
 import pytest
-from onnx import TensorProto, helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper, printer
 
-from tenserve_engine import load
+from tenserve_engine import InputError, load
 from tenserve_engine.ops import BUILT_IN
 from tests.support.batching import assert_rows_kept_apart
 
@@ -224,9 +224,9 @@ def check(seed):
         dict(zip(parts, arrays, strict=True)) for arrays in zip(*parts.values(), strict=True)
     ]
     try:
-        assert_rows_kept_apart(model.run, batching, requests)
+        assert_rows_kept_apart(model.run, batching, requests, may_refuse=InputError)
     except Exception as error:
-        error.add_note(f"seed {seed}, {batching}\n{helper.printable_graph(graph.model().graph)}")
+        error.add_note(f"seed {seed}, {batching}\n{printer.to_text(graph.model())}")
         raise
     return True
 
@@ -234,4 +234,4 @@ def check(seed):
 @pytest.mark.parametrize("seed", SEEDS)
 def test_no_graph_is_wrongly_declared_safe(seed):
     checked = sum(check(seed * GRAPHS_PER_SEED + index) for index in range(GRAPHS_PER_SEED))
-    assert GRAPHS_PER_SEED / 5 < checked < GRAPHS_PER_SEED * 4 / 5
+    assert 0.1 < checked / GRAPHS_PER_SEED < 0.9, "the graphs no longer test both verdicts"

@@ -108,8 +108,6 @@ SAFE = {
     "grid sized by the batch": ("float[batch,2,3] x", "s = Concat<axis = 0>(n, #[1,2,2])"
                                 "  y = AffineGrid(x, s)", [0], 0),
     "unused mixing": (MATRIX, "m = ReduceSum(x)  y = Relu(x)", [0], 0),
-    "shape of a mixed value": (MATRIX, "m = Softmax<axis = 0>(x)  s = Shape(m)  y = Reshape(x, s)",
-                               [0], 0),
     "shared branch": (FLAGGED, "y = If" + branches("t = Relu(x)", "e = Concat<axis = 1>(x, x)")
                       + "(flag)", [0, None], 0),
     "branches of two ranks": (FLAGGED, "v = If" + branches("t = Relu(x)", "e = Unsqueeze(x, #[1])")
@@ -125,6 +123,10 @@ SAFE = {
     "scan over time": (TOKENS, ZEROS + "z, y = Scan" + scan(1) + "(zeros, x)", [0], 1),
     "own row by tuple": (MATRIX, NUMBERS + "best = ArgMax<axis = 1>(x)"
                          "  at = Concat<axis = -1>(column, best)  y = GatherND(x, at)", [0], 0),
+    "torch's broadcast indices": (MATRIX, NUMBERS + "m = Max(column, #[0,3])  s = Shape(m)"
+                                  "  a = Expand(column, s)  b = Expand(#[0,3], s)"
+                                  "  c = Unsqueeze(a, #[2])  d = Unsqueeze(b, #[2])"
+                                  "  at = Concat<axis = 2>(c, d)  y = GatherND(x, at)", [0], 0),
     "own row by offset": (MATRIX, NUMBERS + FLAT + "at = Add(starts, #[3,0])  y = Gather(flat, at)",
                           [0], 0),
 }  # fmt: skip
@@ -186,6 +188,12 @@ UNSAFE = {
                               "  y = ConcatFromSequence<axis = 0>(s)", "ConcatFromSequence"),
     "sequence returned": (MATRIX, "y = SequenceConstruct(x)", "output 'y'"),
     "grid for two rows": ("float[batch,2,3] x", "y = AffineGrid(x, #[2,1,2,2])", "AffineGrid"),
+    "shape of a sum for three rows": (MATRIX, "m = Add(x, three_rows)  s = Shape<start = 1>(m)"
+                                      "  f = Cast<to = 1>(s)  y = Mul(x, f)", "Add.*three_rows"),
+    "expanded for four rows": (MATRIX, "y = Expand(x, n)", "Expand.*number of rows"),
+    "reshaped for three rows": (MATRIX, "m = Add(n, #1)  s = Concat<axis = 0>(#[0], m)"
+                                "  y = Reshape(x, s)", "Reshape"),
+    "greater of row numbers": (MATRIX, NUMBERS + "m = Max(r, #1)  y = Gather(x, m)", "Max.*place"),
     "filtered": (MATRIX, "y = NonZero(x)", "NonZero"),
     "random": (MATRIX, "e = RandomNormalLike(w)  y = MatMul(x, e)", "RandomNormalLike.*random"),
     "dropout in training": (MATRIX, "d = Dropout(w, , yes)  y = MatMul(x, d)", "Dropout.*random"),

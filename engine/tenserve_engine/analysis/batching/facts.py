@@ -64,9 +64,11 @@ class RowNumbers:
 
 @dataclass(frozen=True, slots=True)
 class Mixed:
-    """Nothing can be said of the contents, so only the shape may be read."""
+    """Any use of it ends the proof."""
 
     reason: str
+    has_shape: bool = False
+    """Its node is sure to run on any number of rows, so its shape may still be read."""
 
 
 SHARED: Final = Shared()

@@ -8,7 +8,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from tenserve_engine.analysis.batching.facts import RowNumbers, Rows, Shared, contents_of
+from tenserve_engine.analysis.batching.facts import (
+    Mixed,
+    Role,
+    RowNumbers,
+    Rows,
+    Shared,
+    contents_of,
+)
 from tenserve_engine.analysis.batching.transfer import Transfer
 from tenserve_engine.ir import Value, dims, dtypes
 from tenserve_engine.ops.rows import in_element_order
@@ -26,13 +33,21 @@ def numbers_the_rows(step: Transfer) -> bool:
     return [step.site.dims(p) for p in range(3)] == [(0,), (step.batch.size,), (1,)]
 
 
-def follow_row_numbers(step: Transfer) -> Rows | RowNumbers:
+def follow_row_numbers(step: Transfer) -> Role:
     """The role of the output of a node that reads row numbers."""
     numbered = [(p, role) for p, role in enumerate(step.roles) if isinstance(role, RowNumbers)]
     role = _follow(step, *numbered[0]) if len(numbered) == 1 else None
-    if role is None:
-        raise step.refusal("gives a result that depends on each row's place in the batch")
-    return role
+    if role is not None:
+        return role
+    refusal = step.refusal("gives a result that depends on each row's place in the batch")
+    # PyTorch takes the maximum of its indices only to learn the shape that they broadcast to.
+    return Mixed(str(refusal), step.operator.name == "Max" and isinstance(_layout(step), Rows))
+
+
+def _layout(step: Transfer) -> Role:
+    """Where the rows would be in the output if the row numbers were ordinary rows."""
+    roles = [Rows(role.axis) if isinstance(role, RowNumbers) else role for role in step.roles]
+    return replace(step, roles=roles).output_roles()[0]
 
 
 def _follow(step: Transfer, position: int, numbers: RowNumbers) -> Rows | RowNumbers | None:
@@ -46,8 +61,7 @@ def _follow(step: Transfer, position: int, numbers: RowNumbers) -> Rows | RowNum
     changed = _changed(step, position, numbers)
     if changed is None:
         return None
-    roles = [Rows(numbers.axis) if role is numbers else role for role in step.roles]
-    layout = replace(step, roles=roles).output_roles()[0]
+    layout = _layout(step)
     if isinstance(layout, Rows) and step.site.output_shape()[layout.axis] == step.batch.size:
         return replace(changed, axis=layout.axis)
     return None

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tenserve_engine.analysis.batching.facts import (
+    COUNTS,
     Batch,
-    Counts,
     Mixed,
     Refusal,
     Role,
@@ -37,7 +37,7 @@ _NEVER_BROADCAST = frozenset({"Concat", "GRU", "GatherElements", "GridSample", "
 _MORE_THAN_ANY_BATCH = 10**9
 
 MIXES = "mixes, reorders or drops the rows of a batch"
-_COUNTS = "gives a result that depends on the number of rows in a batch"
+_BY_ROW_COUNT = "gives a result that depends on the number of rows in a batch"
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,13 +52,13 @@ class Transfer:
     def output_roles(self) -> list[Role]:
         name = self.operator.name
         for position, role in enumerate(self.roles):
-            if isinstance(role, Counts) and position != _SIZE_INPUT.get(name):
-                raise self.refusal(_COUNTS)
+            if role is COUNTS and position != _SIZE_INPUT.get(name):
+                raise self.refusal(_BY_ROW_COUNT)
         rows = {p: role for p, role in enumerate(self.roles) if isinstance(role, Rows)}
         if not rows:
-            return [self._filled()]
+            return [self._sized_on_batch_axis(self._filled())]
         if self.operator.rows is in_element_order and list(rows) == [0]:
-            return [follow_reshape(self.site, rows[0], self.batch)]
+            return [self._sized_on_batch_axis(follow_reshape(self.site, rows[0], self.batch))]
         if name == "Slice":
             self._ignore_distant_end()
         if self.operator.rows is None:
@@ -68,21 +68,30 @@ class Transfer:
     def refusal(self, predicate: str) -> Refusal:
         return Refusal.at(self.site.node, predicate)
 
+    def _sized_on_batch_axis(self, rows: Rows) -> Rows:
+        """On another axis, the batch size could vanish from the shape and yet fail some runs."""
+        if self.operator.name in ("Expand", "Reshape") and COUNTS in self.roles:
+            sizes = self.site.dims(1)
+            aligned = enumerate(sizes, len(self.site.output_shape()) - len(sizes))
+            if any(axis != rows.axis and self.batch.sways(size) for axis, size in aligned):
+                raise self.refusal(_BY_ROW_COUNT)
+        return rows
+
     def _filled(self) -> Rows:
         """A shared value repeated for every row."""
         name = self.operator.name
         if name not in ("ConstantOfShape", "Expand", "Tile"):
-            raise self.refusal(_COUNTS)
+            raise self.refusal(_BY_ROW_COUNT)
         shape = self._shape(self.site.node.outputs[0])
         swayed = [axis for axis, size in enumerate(shape) if self.batch.sways(size)]
         if len(swayed) != 1 or self.batch.per_row(shape[swayed[0]]) is None:
-            raise self.refusal(_COUNTS)
+            raise self.refusal(_BY_ROW_COUNT)
         (axis,) = swayed
         source = () if name == "ConstantOfShape" else self._shape(self.site.value(0))
         if ((1,) * len(shape) + source)[axis - len(shape)] == 1:
             return Rows(axis, None)
         if name != "Tile":
-            raise self.refusal(_COUNTS)
+            raise self.refusal(_BY_ROW_COUNT)
         return Rows(axis)
 
     def _ignore_distant_end(self) -> None:
@@ -106,7 +115,7 @@ class Transfer:
                     raise self.refusal(MIXES)
                 self._check_shared_inputs(index, axis)
                 self._check_output(self.site.node.outputs[index], axis, size)
-                roles.append(Rows(axis, outer))
+                roles.append(self._sized_on_batch_axis(Rows(axis, outer)))
             except Refusal as refusal:
                 roles.append(Mixed(str(refusal)))
         return roles
@@ -137,13 +146,13 @@ class Transfer:
             return
         shape = self._shape(output)
         others = shape[:axis] + shape[axis + 1 :]
-        if not any(isinstance(role, Counts) for role in self.roles):
+        if COUNTS not in self.roles:
             # The rule promises that each slice is made from one row alone, its shape included.
             self.batch.settle(others)
         if shape[axis : axis + 1] != (size,):
             raise self.refusal("may give more or fewer rows than it is given")
         if self.batch.sways(*others):
-            raise self.refusal(_COUNTS)
+            raise self.refusal(_BY_ROW_COUNT)
 
     def _shape(self, value: Value) -> Shape:
         if value.shape is None:

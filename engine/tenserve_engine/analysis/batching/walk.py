@@ -143,12 +143,13 @@ class Walk:
 
     def _visit(self, node: Node) -> list[Role]:
         roles = [self._role(value) for value in node.inputs]
+        reads_shape = node.op_type in ("Shape", "Size")
+        if not (reads_shape and isinstance(roles[0], Mixed) and roles[0].has_shape):
+            _refuse_mixed(roles)
         if node.op_type == "CastLike":
             roles[1] = SHARED  # Only its element type is read.
         if all(role is SHARED for role in roles):
             return self._visit_shared(node)
-        if node.op_type not in ("Shape", "Size"):
-            _refuse_mixed(roles)
         if COUNTS in roles:
             self._name_unknown_integers(node)
         infer_node(node, self._operators)
