@@ -7,7 +7,8 @@ import secrets
 import stat
 import threading
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tenserve_engine.storage.entries import Draft, Entry
@@ -58,13 +59,24 @@ class Folder:
                 file.writelines(draft.chunks())
                 file.flush()  # No fsync: the checksum exposes whatever a power cut leaves.
                 # If another process was faster, its file is the one that all will share.
-                entry = self.read(draft.name)
-                if entry is None:
-                    entry = Entry(map_bytes(file))
-                    unfinished.replace(self._path / f"{draft.name}{_ENTRY}")
+                with self._locked():
+                    entry = self.read(draft.name)
+                    if entry is None:
+                        entry = Entry(map_bytes(file))
+                        unfinished.replace(self._path / f"{draft.name}{_ENTRY}")
                 return entry
         finally:
             unfinished.unlink(missing_ok=True)
+
+    @contextmanager
+    def _locked(self) -> Iterator[None]:
+        descriptor = os.open(self._path, os.O_RDONLY)
+        try:
+            with suppress(OSError):
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
+            yield
+        finally:
+            os.close(descriptor)
 
     def _create(self) -> None:
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)

@@ -8,7 +8,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_the_pins_satisfy_the_declared_dependencies():
-    """If not, run scripts/deploy/pin_requirements.py."""
+    """If not, run scripts/pin.py."""
     lines = (ROOT / "requirements/runtime.txt").read_text().splitlines()
     pins = dict(line.split("==") for line in lines if not line.startswith("#"))
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
