@@ -13,8 +13,8 @@ from pydantic import (
     FilePath,
     SecretStr,
     ValidationError,
+    model_validator,
 )
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 _MIB = 2**20
 
@@ -34,9 +34,7 @@ def _stripped(value: Any) -> Any:
     return value.strip() if isinstance(value, str) else value
 
 
-_Names = Annotated[
-    list[Annotated[str, BeforeValidator(_as_text)]], NoDecode, BeforeValidator(_as_list)
-]
+_Names = Annotated[list[Annotated[str, BeforeValidator(_as_text)]], BeforeValidator(_as_list)]
 _Key = Annotated[SecretStr, Field(min_length=1), BeforeValidator(_stripped)]
 _Size = Annotated[ByteSize, Field(gt=0)]
 
@@ -95,12 +93,10 @@ class ModelLimits(BaseModel):
     )
 
 
-class Settings(BaseSettings, ModelLimits):
+class Settings(ModelLimits):
     """Arguments win over `TENSERVE_*` variables, which win over the defaults."""
 
-    model_config = SettingsConfigDict(
-        env_prefix="TENSERVE_", env_ignore_empty=True, hide_input_in_errors=True, frozen=True
-    )
+    model_config = ConfigDict(hide_input_in_errors=True, frozen=True)
 
     models: _Names = Field(
         default=[], description="Files, folders or hf:// addresses, or NAME=PATH."
@@ -172,6 +168,13 @@ class Settings(BaseSettings, ModelLimits):
         default="text", description="The form of log lines."
     )
     access_log: bool = Field(default=False, description="Log every request.")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """pydantic-settings would do this too, but importing it adds a tenth to the start."""
+        variables = {name: os.environ.get(f"TENSERVE_{name.upper()}") for name in cls.model_fields}
+        return {name: value for name, value in variables.items() if value} | given
 
 
 def explain(error: ValidationError) -> str:

@@ -6,10 +6,12 @@ large tensor neither multiplies in memory nor holds the interpreter's lock for l
 
 import json
 import math
+import re
 from collections.abc import Iterator
+from contextlib import suppress
 from decimal import Decimal
 from functools import cache
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -21,6 +23,7 @@ from tenserve.wire.documents import with_non_finite
 
 _SLICE = 2**20
 _MAX_RANK = 32
+_WHOLE = re.compile(rb"\.0+\b")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
 
 
@@ -79,19 +82,40 @@ def _slices(text: bytes) -> Iterator[bytes]:
 
 
 def _read_slice(name: str, text: bytes, dtype: DType) -> Array:
+    """Quick readings take what is surely right; the last takes the rest, or finds the fault."""
     wide, code = _widest(dtype)
-    try:
-        if dtype == BOOL:
+    if dtype == BOOL:
+        with suppress(ValueError):
             return np.array(msgspec.json.decode(text, type=list[bool]), BOOL)
-        parsed: Any = simdjson.Parser().parse(text)
-        values = np.frombuffer(parsed.as_buffer(of_type=code), wide)
-    except (TypeError, ValueError, RuntimeError):
+        values = None
+    elif (values := _numbers(text, wide, code)) is None:
+        values = _non_finite(text) if code == "d" else _numbers(_WHOLE.sub(b"", text), wide, code)
+    if values is None:
         values = np.array([_checked(name, item, dtype) for item in _items(name, text)], wide)
     return values if dtype == wide else _narrowed(name, values, dtype)
 
 
+def _numbers(text: bytes, dtype: DType, code: str) -> Array | None:
+    try:
+        parsed: Any = simdjson.Parser().parse(text)
+        return np.frombuffer(parsed.as_buffer(of_type=code), dtype)
+    except (TypeError, ValueError, RuntimeError):
+        return None
+
+
+def _non_finite(text: bytes) -> Array | None:
+    text = with_non_finite(text)
+    with suppress(ValueError, OverflowError):
+        if set(map(type, items := json.loads(text))) <= {int, float}:
+            values = np.array(items, np.float64)
+            # Any other infinity is a number that overflowed.
+            if np.isinf(values).sum() == text.count(b"Infinity"):
+                return values
+    return None
+
+
 @cache
-def _widest(dtype: DType) -> tuple[DType, Literal["d", "i", "u"]]:
+def _widest(dtype: DType) -> tuple[DType, str]:
     """The type of the parser's buffer, and the parser's name for it."""
     if (allowed := integer_range(dtype)) is None:
         return np.dtype(np.float64), "d"
@@ -121,7 +145,6 @@ def _cast_or_raise(values: Array, dtype: DType) -> Array:
 
 
 def _items(name: str, text: bytes) -> list[Any]:
-    """The slow reading, for NaN, for `2.0` as an integer, and to find what is wrong."""
     try:
         items: list[Any] = json.loads(with_non_finite(text), parse_float=Decimal)
     except json.JSONDecodeError:

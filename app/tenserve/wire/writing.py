@@ -70,5 +70,5 @@ def _array_text(array: Array) -> bytes:
     text = _dumps(array)
     if array.dtype == TEXT or b"null" not in text:
         return text
-    words = [json.dumps(float(x)).encode() for x in array[~np.isfinite(array)]]
+    words = json.dumps(array[~np.isfinite(array)].tolist()).encode()[1:-1].split(b", ")
     return text.replace(b"null", b"%b") % tuple(words)
