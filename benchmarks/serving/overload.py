@@ -71,10 +71,7 @@ class Traffic:
     async def send_giant(self, chunked: bool) -> None:
         reader, writer = await asyncio.open_connection(HOST, self.port)
         framing = b"content-length: %d" % (GIANT_MEGABYTES * 10**6)
-        writer.write(
-            HEAD.replace(b"connection: close\r\n", b"")
-            % (b"transfer-encoding: chunked" if chunked else framing)
-        )
+        writer.write(HEAD % (b"transfer-encoding: chunked" if chunked else framing))
         block = b"0," * 500_000
         for _ in range(GIANT_MEGABYTES):
             writer.write(b"%x\r\n%b\r\n" % (len(block), block) if chunked else block)

@@ -1,6 +1,6 @@
 """Requests a second beside other servers, by wrk, with JSON bodies. Servers take turns.
 
-python -m benchmarks.serving.throughput [--triton ENVIRONMENT] [--seconds 5] [--rounds 3]
+python -m benchmarks.serving.throughput [--triton ENVIRONMENT] [--seconds 10] [--rounds 3]
 """
 
 import argparse
@@ -33,7 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="zoo models that batch on axis 0")
     parser.add_argument("--triton", type=Path, help="an environment with nvidia-pytriton 0.7.0")
-    parser.add_argument("--seconds", type=int, default=5)
+    parser.add_argument("--seconds", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     if not shutil.which("wrk"):
@@ -67,7 +67,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
         for _ in range(options.rounds):
             for (label, count), found in samples.items():
                 found.append(load(servers[label], body, count, options.seconds))
-            ceilings.append(engine_ceiling(engine, inputs, options.seconds / 5))
+            ceilings.append(engine_ceiling(engine, inputs, options.seconds / 10))
 
     medians = {key: np.median(found, axis=0) for key, found in samples.items()}
     shapes = ", ".join(str(list(x.shape)) for x in inputs.values())

@@ -46,8 +46,7 @@ class Inference:
         statistics = model.statistics
         try:
             model.check_room()
-            question = await self._decode(exchange, model, form)
-            call = _call(exchange, model, question)
+            question, call = await self._decode(exchange, model, form)
             if call.inspects:
                 await self._check_inspection(exchange, model, call)
             elif not call.inputs.keys() >= model.required_inputs:
@@ -67,13 +66,17 @@ class Inference:
         statistics.count_success(ticket, exchange.started, answered)
         return reply
 
-    async def _decode(self, exchange: Exchange, model: ServedModel, form: Form) -> Question:
+    async def _decode(
+        self, exchange: Exchange, model: ServedModel, form: Form
+    ) -> tuple[Question, Call]:
         body = await exchange.read_body()
-        if len(body) <= _LARGE_BODY:
-            return form.decode(body, exchange, model, self._max_depth)
-        question = await asyncio.to_thread(form.decode, body, exchange, model, self._max_depth)
-        exchange.hold(max(size_of(question.inputs.values()) - len(body), 0))
-        return question
+        is_large = len(body) > _LARGE_BODY
+        if is_large:
+            question = await asyncio.to_thread(form.decode, body, exchange, model, self._max_depth)
+            exchange.hold(max(size_of(question.inputs.values()) - len(body), 0))
+        else:
+            question = form.decode(body, exchange, model, self._max_depth)
+        return question, _call(exchange, model, question, is_large)
 
     async def _check_inspection(self, exchange: Exchange, model: ServedModel, call: Call) -> None:
         """The engine itself says which inputs such a call lacks."""
@@ -86,11 +89,11 @@ class Inference:
             self._access.check_admin(exchange, "asking for weights or intermediate values")
 
 
-def _call(exchange: Exchange, model: ServedModel, question: Question) -> Call:
+def _call(exchange: Exchange, model: ServedModel, question: Question, is_large: bool) -> Call:
     parameters = question.parameters
     if parameters.sequence_id:
         raise InvalidRequest("the sequence extension is not supported; send the state as an input")
-    call = Call(question.inputs, model.output_names)
+    call = Call(question.inputs, model.output_names, is_large=is_large)
     if question.outputs:
         call.outputs = frozenset(question.outputs)
         call.inspects = not call.outputs <= model.output_names

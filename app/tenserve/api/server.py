@@ -7,83 +7,20 @@ import socket
 import ssl
 import time
 from types import FrameType
-from typing import cast
 
 import uvicorn
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from tenserve.api.access import is_loopback
 from tenserve.api.application import Application
+from tenserve.api.connection import Connection
 from tenserve.errors import SetupError
 from tenserve.settings import Settings
-from tenserve.wire.writing import write_json
 
 _log = logging.getLogger(__name__)
 
-_MAX_HEAD_BYTES = 2**16
 # Longer than load balancers keep an idle connection, so that they are the ones to close it.
 _KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
-
-
-class _Corked:
-    """Holds a reply's head until its body follows: a write costs as much as a small model's run."""
-
-    __slots__ = ("_head", "_write", "close", "is_closing")
-
-    def __init__(self, transport: asyncio.Transport) -> None:
-        self._write, self.close = transport.write, transport.close
-        self.is_closing = transport.is_closing
-        self._head: bytes | None = None
-
-    def write(self, data: bytes) -> None:
-        if self._head is None and data.startswith(b"HTTP/1.1 200"):
-            self._head = data
-        else:
-            self._write(self._head + data if self._head else data)
-            self._head = self._head and b""
-
-
-class _Connection(HttpToolsProtocol):
-    """Adds the limits that uvicorn leaves to a proxy: the size of a head, and stalled peers."""
-
-    _head_bytes = 0
-    _progress: object = None
-    _progress_time = 0.0
-
-    def data_received(self, data: bytes) -> None:
-        scope = self.scope
-        super().data_received(data)
-        if self.scope is not None and "path" not in self.scope:
-            self._head_bytes = self._head_bytes + len(data) if self.scope is scope else 0
-            if self._head_bytes > _MAX_HEAD_BYTES:
-                message = f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes"
-                _log.warning(message)
-                self.send_400_response(message)
-
-    def on_headers_complete(self) -> None:
-        super().on_headers_complete()
-        if self.scope["method"] == "POST":
-            self.cycle.transport = cast(asyncio.Transport, _Corked(self.transport))
-
-    def send_400_response(self, msg: str) -> None:
-        body = write_json({"error": msg})
-        self.transport.write(
-            b"HTTP/1.1 400 Bad Request\r\ncontent-type: application/json\r\n"
-            b"content-length: %d\r\nconnection: close\r\n\r\n%b" % (len(body), body)
-        )
-        self.transport.close()
-
-    def drop_if_stalled(self, now: float, limit: float) -> None:
-        """Drop a peer that neither finishes its head nor reads its reply."""
-        unsent = self.transport.get_write_buffer_size()
-        working = self.cycle is not None and not self.cycle.response_complete
-        excused = not unsent and (working or self.timeout_keep_alive_task is not None)
-        progress = (self.cycle, unsent, self.cycle and self.cycle.expected_content_length)
-        if excused or progress != self._progress:
-            self._progress, self._progress_time = progress, now
-        elif now - self._progress_time > limit:
-            self.transport.abort()
 
 
 class _Server(uvicorn.Server):
@@ -92,7 +29,7 @@ class _Server(uvicorn.Server):
         config = uvicorn.Config(
             application,
             interface="asgi3",
-            http=_Connection,
+            http=Connection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -134,7 +71,7 @@ class _Server(uvicorn.Server):
         if counter % 10 == 0:
             now, limit = time.monotonic(), self._application.settings.read_timeout
             for connection in list(self.server_state.connections):
-                if isinstance(connection, _Connection):
+                if isinstance(connection, Connection):
                     connection.drop_if_stalled(now, limit)
         return await super().on_tick(counter)
 

@@ -52,7 +52,7 @@ class ServedModel:
         self.outputs = {spec.name: spec for spec in engine.outputs}
         self.output_names = frozenset(self.outputs)
         self.required_inputs = {spec.name for spec in self.inputs if spec.kind != "optional"}
-        self.batching = engine.batching if config.batching and engine.batching.safe else None
+        self.batching = engine.batching if engine.batching.safe and config.batching else None
         """None if its requests are never merged."""
         if unknown := config.labels.keys() - self.outputs.keys():
             raise SetupError(

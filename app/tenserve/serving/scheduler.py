@@ -118,7 +118,9 @@ class Scheduler:
 
     def _withdraw(self, model: ServedModel, ticket: Ticket) -> None:
         model.queue.remove(ticket)
-        if not model.queue:
+        if model.queue:
+            self._dispatch_soon(asyncio.get_running_loop())
+        else:
             del self._waiting[model]
 
     def _dispatch_soon(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -146,11 +148,13 @@ class Scheduler:
 
     def _run_on_loop(self, model: ServedModel) -> bool:
         now = time.monotonic()
-        if model.queue[0].needs_thread or now < model.off_loop_until:
+        if now < model.off_loop_until:
             return False
         batch, not_before = model.peek()
         seconds = model.costs.seconds(batch.kind, batch.rows)
         if seconds is None or seconds > _QUICK_SECONDS or now < not_before:
+            return False
+        if any(piece.ticket.needs_thread for piece in batch.pieces):
             return False
         report = Report()
         memory = min(model.config.max_run_memory, _ON_LOOP_BYTES)

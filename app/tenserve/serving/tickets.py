@@ -24,6 +24,8 @@ class Call:
     """On the clock of `time.monotonic`."""
     inspects: bool = False
     """It asks for values other than the model's outputs, or for one of the two reports."""
+    is_large: bool = False
+    """It may be slow whatever its shapes, which show no length of text or of a sequence."""
     profile: bool = False
     trace_nan: bool = False
 
@@ -64,10 +66,10 @@ class Ticket:
     def classify(self, batching: Batching | None) -> None:
         """Work out which runs it may share; `batching` is None for a model that never merges."""
         inputs = self.call.inputs
+        self.needs_thread = self.call.inspects or self.call.is_large
         if batching is not None and not self.call.inspects and self._divide(batching):
             return
         self.form = tuple([(name, getattr(value, "shape", None)) for name, value in inputs.items()])
-        self.needs_thread = self.call.inspects
 
     def _divide(self, batching: Batching) -> bool:
         form, shared, sizes = [], [], set()

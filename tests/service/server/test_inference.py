@@ -46,8 +46,19 @@ def test_infer_answers_in_the_protocols_form(server):
         (gzip.compress(TEXT.encode()), {"content-encoding": "GZIP"}),
         (zlib.compress(TEXT.encode()), {"content-encoding": "deflate"}),
         ([TEXT[:9].encode(), TEXT[9:].encode()], {}),
+        (TEXT.encode(), {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c"}),
     ],
-    ids=["form", "bom", "powershell", "utf-16-be", "indented", "gzip", "deflate", "chunked"],
+    ids=[
+        "form",
+        "bom",
+        "powershell",
+        "utf-16-be",
+        "indented",
+        "gzip",
+        "deflate",
+        "chunked",
+        "java",
+    ],
 )
 def test_bodies_as_people_send_them(server, body, headers):
     response = server.http.post("/v2/models/double/predict", content=body, headers=headers)
@@ -149,6 +160,16 @@ def test_every_failure_has_the_same_form(server, method, path, options, status, 
 )
 def test_predict_takes_every_kind_of_value(server, model, inputs, outputs):
     assert predict(server, model, inputs).json() == {"outputs": outputs}
+
+
+def test_an_rten_model_takes_the_types_that_its_original_took(server):
+    mask = tensor(name="mask", datatype="BOOL", data=[True, False, True])
+    response = infer(server, "narrowed", tensor(datatype="INT64"), mask)
+    assert response.json()["outputs"][0]["data"] == [1, -2, 3]
+    response = predict(server, "narrowed", {"x": [[1, 2, 3]], "mask": [[False, True, True]]})
+    assert response.json()["outputs"]["y"] == [[-1, 2, 3]]
+    response = infer(server, "narrowed", tensor(datatype="INT64", data=[1, 2, 2**31]), mask)
+    assert "cannot hold 2147483648" in response.json()["error"]
 
 
 def test_non_finite_values_come_back_as_they_went(server):

@@ -154,6 +154,13 @@ def test_a_large_body_is_refused_before_it_is_sent(server):
         assert read_reply(caller)[0] == 413
 
 
+def test_a_client_that_sends_it_all_before_reading_still_gets_its_refusal(server):
+    with connect(server) as caller:
+        caller.sendall(POST + b"content-length: %d\r\nconnection: close\r\n\r\n" % 2**24)
+        caller.sendall(b" " * 2**24)
+        assert read_reply(caller)[0] == 413
+
+
 def test_bytes_in_progress_are_bounded(server):
     with all_workers_held(server), pending(server, "count", ENDLESS, id="x" * 900_000):
         expect(server, in_flight=3, queued=1)
