@@ -29,6 +29,21 @@ def scaling(factor, padding=0):
     )
 
 
+def counting(extra=0):
+    """Counts to `steps` plus `extra`, in a loop."""
+    return parse(
+        """g (int64 steps) => (int64 total) {
+            trips = Add(steps, extra)
+            [spin] total = Loop(trips, yes, zero) <body = b (int64 i, bool go, int64 sum)
+                => (bool again, int64 more) { again = Identity(go) more = Add(sum, one) }>
+        }""",
+        extra=np.int64(extra),
+        yes=np.array(True),
+        zero=np.int64(0),
+        one=np.int64(1),
+    )
+
+
 def echo(datatype):
     code = helper.np_dtype_to_tensor_dtype(DTYPES[datatype])
     kind = onnx.TensorProto.DataType.Name(code).lower()
@@ -44,15 +59,7 @@ MODELS = {
     ),
     "scale": parse("g (float[n, 2] x, float by) => (float[n, 2] y) { y = Mul(x, by) }"),
     "root": parse("g (float[n] x) => (float[n] y) { [root] r = Sqrt(x) y = Neg(r) }"),
-    "count": parse(
-        """g (int64 steps) => (int64 total) {
-            [spin] total = Loop(steps, yes, zero) <body = b (int64 i, bool go, int64 sum)
-                => (bool again, int64 more) { again = Identity(go) more = Add(sum, one) }>
-        }""",
-        yes=np.array(True),
-        zero=np.int64(0),
-        one=np.int64(1),
-    ),
+    "count": counting(),
     "grow": parse(
         "g (int64[2] shape) => (float[a, b] y) { [grow] e = Expand(one, shape) y = Exp(e) }",
         one=np.float32(1),

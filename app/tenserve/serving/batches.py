@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -126,7 +127,9 @@ def size_of(values: Iterable[Any]) -> int:
     total = 0
     for value in values:
         if isinstance(value, np.ndarray):
-            total += value.nbytes + (sum(map(len, value.flat)) if value.dtype == object else 0)
+            # An empty array is still written as one empty list for each of its rows.
+            total += value.nbytes or 3 * math.prod(takewhile(bool, value.shape))
+            total += sum(map(len, value.flat)) if value.dtype == object else 0
         elif isinstance(value, list):
             total += size_of(value)
         elif isinstance(value, dict):

@@ -72,7 +72,7 @@ class Ticket:
         self.form = tuple([(name, getattr(value, "shape", None)) for name, value in inputs.items()])
 
     def _divide(self, batching: Batching) -> bool:
-        form, shared, sizes = [], [], set()
+        form, shared, sizes, elements = [], [], set(), 0
         for name, axis in batching.input_axes.items():
             value = self.call.inputs.get(name)
             if not isinstance(value, np.ndarray) or (axis is not None and axis >= value.ndim):
@@ -82,9 +82,11 @@ class Ticket:
                 shared.append(_identity(value))
             else:
                 sizes.add(shape[axis])
+                elements += value.size
                 shape = shape[:axis] + shape[axis + 1 :]
             form.append((value.dtype, shape))
-        if len(sizes) != 1 or 0 in sizes or not batching.admits(self.call.inputs):
+        # Empty rows cost nothing to send, so there could be billions of pieces.
+        if len(sizes) != 1 or not elements or not batching.admits(self.call.inputs):
             return False
         self.rows, self.divisible = sizes.pop(), True
         self.form, self.shared = tuple(form), tuple(shared)

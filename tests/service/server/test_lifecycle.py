@@ -5,6 +5,7 @@ import signal
 import ssl
 import subprocess
 import sys
+from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from tests.support.server import PATIENCE, serving, wait_until
 from tests.support.small_models import (
     FOREVER,
     at_once,
+    counting,
     metric,
     pending,
     predict,
@@ -25,6 +27,7 @@ from tests.support.small_models import (
 )
 
 SEVEN = (files("tenserve") / "demo" / "request.json").read_bytes()
+ENDLESS = {"steps": FOREVER}
 ROW = {"x": [[1, 2, 3]]}
 
 
@@ -56,22 +59,30 @@ def test_the_application_runs_under_any_asgi_server(tmp_path):
 
 
 def test_sigterm_answers_what_was_admitted(tmp_path):
-    write_models(tmp_path, "double", "count")
-    (tmp_path / "double.toml").write_text("batch_delay_ms = 1500")
+    flags = ["--threads", 1, "--grace-period", PATIENCE, "--run-timeout", PATIENCE]
+    with serving(write_models(tmp_path, "count", "double"), *flags) as server, ExitStack() as stack:
+        holders = [stack.enter_context(pending(server, "count", ENDLESS)) for _ in range(2)]
+        wait_until(lambda: metric(server, "tenserve_requests_in_flight") == 2)
+        queued = stack.enter_context(pending(server, "count", {"steps": 3}))
+        wait_until(lambda: metric(server, "tenserve_requests_in_flight") == 3)
+        server.process.terminate()
+        wait_until(lambda: predict(server, "double", ROW).status_code == 503)
+        assert server.http.get("/v2/health/ready").status_code == 503
+        assert server.http.get("/v2/health/live").status_code == 200
+        for holder in holders:
+            holder.close()
+        assert read_reply(queued) == (200, {"outputs": {"total": 3}})
+        assert server.process.wait(PATIENCE) == 0
+
+
+def test_what_outlasts_the_grace_period_is_refused(tmp_path):
     with (
-        serving(tmp_path, "--grace-period", 4) as server,
-        pending(server, "count", {"steps": FOREVER}) as endless,
+        serving(write_models(tmp_path, "count"), "--grace-period", 0.1) as server,
+        pending(server, "count", ENDLESS) as caller,
     ):
         wait_until(lambda: metric(server, "tenserve_requests_in_flight") == 1)
-        with pending(server, "double", ROW) as admitted:
-            wait_until(lambda: metric(server, "tenserve_requests_in_flight") == 2)
-            server.process.terminate()
-            wait_until(lambda: predict(server, "count", {"steps": 1}).status_code == 503)
-            assert server.http.get("/v2/health/ready").status_code == 503
-            assert server.http.get("/v2/health/live").status_code == 200
-            assert read_reply(admitted)[0] == 200
-        assert read_reply(endless)[0] == 503
-        assert server.process.wait(PATIENCE) == 0
+        assert server.stop() == 0
+        assert read_reply(caller)[0] == 503
         assert "Traceback" not in server.log
 
 
@@ -80,12 +91,14 @@ def test_it_is_live_while_loading_and_survives_being_killed_there(tmp_path):
     models.mkdir()
     for index in range(100):
         (models / f"m{index:02}.onnx").write_bytes(scaling(index, padding=2**16))
+    (slow := models / "slow.onnx").write_bytes(counting(extra=FOREVER))
     with serving(models, "--cache-dir", cache, wait=False) as server:
         assert server.http.get("/v2/health/live").status_code == 200
         assert server.http.get("/v2/health/ready").status_code == 503
-        assert predict(server, "m99", ROW).headers["retry-after"] == "1"
+        assert predict(server, "slow", {"steps": 1}).headers["retry-after"] == "1"
         wait_until(lambda: "m03" in server.log)
         server.stop(signal.SIGKILL)
+    slow.unlink()
     with serving(models, "--cache-dir", cache) as server:
         answers = [predict(server, f"m{n:02}", ROW).json()["outputs"]["y"] for n in range(100)]
     assert answers == [[[n, 2 * n, 3 * n]] for n in range(100)]

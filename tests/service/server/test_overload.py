@@ -124,6 +124,7 @@ def test_an_endless_loop_in_a_model_that_was_quick_leaves_the_server_live(server
         ("brief", ENDLESS, 504, "limit of 0.3 s"),
         ("grow", {"shape": [10**6, 10**6]}, 400, "memory"),
         ("grow", {"shape": [1000, 1000]}, 400, "limit of 1.0MiB"),
+        ("grow", {"shape": [10**12, 0]}, 400, "limit of 1.0MiB"),
     ],
 )
 def test_a_run_past_a_limit_costs_one_error(server, model, inputs, status, words):

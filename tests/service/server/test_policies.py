@@ -47,10 +47,19 @@ def plan(model):
         ([(4, 2), (3, 2), (1, 2)], [(0, 0, 4)]),
         ([(7, 2), (1, 2)], [(0, 0, 4)]),
         ([(0, 2), (0, 2)], [(0, 0, 1)]),
+        ([(2**31, 0)], [(0, 0, 1)]),
         ([((9, 2), (1, 2)), (1, 2)], [(0, 0, 1)]),
         ([(1, 2), ((1, 2), (2, 2)), (1, 2)], [(0, 0, 1), (2, 0, 1)]),
     ],
-    ids=["equal shapes", "no overtaking", "even cut", "no rows", "broadcast", "broadcast behind"],
+    ids=[
+        "equal shapes",
+        "no overtaking",
+        "even cut",
+        "no rows",
+        "empty rows",
+        "broadcast",
+        "broadcast behind",
+    ],
 )
 def test_the_next_batch(shapes, pieces):
     model = served(max_batch_size=6)
