@@ -139,12 +139,15 @@ def check_mounted_model(tool: Docker | Buildah, image: str, model: Mlp, work: Pa
         check(threads == "1", "the budget for one CPU is one thread")
         budget = container.python("import tenserve; print(int(tenserve.Settings().max_run_memory))")
         check(int(budget) == MEMORY // 4, "a run may take a quarter of the memory limit")
-        container.python("import ctypes; ctypes.CDLL('libgomp.so.1')")
+        check(
+            container.python("import ctypes; print(ctypes.CDLL('libgomp.so.1'))"), "it has libgomp"
+        )
 
         health = tool.config(image)["Healthcheck"]["Test"][1:]
         check(
             subprocess.run([*container.enter, *health]).returncode == 0, "its health check passes"
         )
+        # Only the image's user may delete what it wrote there.
         container.python(f"import shutil; shutil.rmtree('{CACHE}', ignore_errors=True)")
         output_of(*container.terminate)
         check(container.process.wait(30) == 0, "SIGTERM ends it with status 0")

@@ -21,8 +21,8 @@ from typing import Any
 
 import httpx
 import numpy as np
-import tritonclient.http as triton
-import yaml
+import tritonclient.http as triton  # type: ignore[import-untyped]
+import yaml  # type: ignore[import-untyped]
 from support import MODEL, ROOT, Mlp, check, isolate, output_of, running, wait_for
 
 ADDRESS, DASHBOARD = "127.0.0.1:8000", "http://127.0.0.1:8265"

@@ -57,6 +57,7 @@ SAMPLES = [
     Case("DequantizeLinear", [BYTES[0], np.float32([0.1, 0.2, 0.3, 0.4])], {"axis": 0}),
     Case("MatMulInteger", [BYTES[0], BYTES[1], BYTES[2, 0], BYTES[2, 1]]),
     microsoft("BiasGelu", X, normal(4)),
+    microsoft("CDist", X, normal(5, 4)),
     microsoft("QuantizeLinear", X, SCALE, ZERO),
     microsoft("QGemm", BYTES[:, 0], SCALE, ZERO, BYTES[0], SCALE, ZERO),
     microsoft("QLinearAdd", *[BYTES, SCALE, ZERO] * 2, SCALE, ZERO),

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.support.batching import ROUNDING, assert_rows_kept_apart
+from tests.support.batching import assert_rows_kept_apart
 from tests.support.cases import BATCH_CASES
 from tests.support.zoo import ZOO_MODELS, model_folder, read_cases
 
@@ -18,7 +18,6 @@ AXES_OTHER_THAN_0 = {
     "batch_axis_second": {"x": 1, "y": 1},
     "silero-vad": {"state": 1, "sr": None, "stateN": 1},
 }
-FLOAT16_ROUNDING = 2e-3
 
 
 def assert_verdict(name, batching):
@@ -53,8 +52,7 @@ def test_zoo_model(name):
         feeds = read_cases(folder)["inputs"]
         assert model.batching.admits(feeds)
         requests = [reversed_along_last_axis(feeds, model.batching), feeds]
-        rounding = FLOAT16_ROUNDING if name == "minilm-fp16" else ROUNDING
-        assert_rows_kept_apart(model.run, model.batching, requests, rounding=rounding)
+        assert_rows_kept_apart(model.run, model.batching, requests)
 
 
 def test_a_transformer_saved_as_rten_is_still_safe(tmp_path):

@@ -110,7 +110,8 @@ def runs(case, feeds):
 def claims(case):
     """For each output axis that the rule names: the output, and the input axes that lead to it."""
     node = node_of(case, {})
-    infer_node(node, BUILT_IN)
+    with np.errstate(all="ignore"):
+        infer_node(node, BUILT_IN)
     site = site_of(node, BUILT_IN)
     walked = defaultdict(dict)
     for position in site.given:
