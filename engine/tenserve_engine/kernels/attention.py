@@ -1,5 +1,6 @@
 """The kernel for scaled dot-product attention."""
 
+import math
 from functools import lru_cache
 
 import numpy as np
@@ -28,7 +29,8 @@ _SOFTMAX_COST = 32
 @kernel("Attention", domain=FUSED)
 def attention(request: Request) -> Kernel:
     code, copier, reference = request.code("attention.attend"), Copier(request), request.reference
-    details = tuple(request[name] for name in ("scale", "zero_undefined", "causal", "group"))
+    hiding = request.attributes.get("hiding", -math.inf)
+    details = hiding, *(request[name] for name in ("scale", "zero_undefined", "causal", "group"))
 
     def attend(query: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
         workspace = current.get()
@@ -62,7 +64,13 @@ def _with_heads(layout: Layout, rank: int) -> Layout:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def _plan(
-    threads: int, scale: float, zero_undefined: bool, causal: bool, group: int, *operands: Layout
+    threads: int,
+    hiding: float,
+    scale: float,
+    zero_undefined: bool,
+    causal: bool,
+    group: int,
+    *operands: Layout,
 ) -> tuple[Ints, AttentionJob, Array] | None:
     rank = len(operands[0][0])
     if rank not in (3, 4) or any(not 0 < len(shape) <= rank or 0 in shape for shape, _ in operands):
@@ -108,6 +116,7 @@ def _plan(
         task_queries=task_queries,
         block_queries=block_queries,
         scale=scale,
+        hiding=hiding,
         zero_undefined=zero_undefined,
         causal_offset=keys - queries if causal else keys,
     )

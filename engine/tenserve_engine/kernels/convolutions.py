@@ -243,7 +243,8 @@ class _Transposed(_Convolution):
             [weight],
             lambda: np.moveaxis(weight, 1, -1).reshape(len(weight), -1),
         )
-        self._activation = Activation(program=self._formula and program_of(self._formula))
+        self._patch_bias = np.resize(self._bias, self._patch_size)
+        self._program = self._formula and program_of(self._formula)
 
     def _run(
         self,
@@ -254,15 +255,31 @@ class _Transposed(_Convolution):
         activation: Activation,
         out: Array,
     ) -> None:
-        threads, (bounds, program) = workspace.threads, activation
-        rows, stride = self._copier.rows(workspace, x)
-        patches = workspace.empty((*x.shape[:3], self._patch_size))
-        count = x.size // self._channels
-        job: WindowJob = dense_job(threads, count, stride, self._channels, self._patch_size, bounds)
-        workspace.launch(self._multiply, job, rows, self._panels, *[None] * 5, patches)
+        images, height, width, _ = x.shape
+        patches = workspace.empty((images, height, width, self._patch_size))
+        tall = (1, *self._kernel)[-2]
+        adjoin = geometry.kernel == geometry.strides and geometry.image == geometry.extent
+        if adjoin and set(geometry.dilations) == {1} and not any(geometry.before):
+            # Patches that only touch are the output already, in another order.
+            self._find_patches(workspace, x, self._patch_bias, activation, patches)
+            lines = patches.reshape(images, height, width, tall, -1).swapaxes(2, 3)
+            self._copier.copy(workspace, lines, out.reshape(lines.shape))
+            return
+        self._find_patches(workspace, x, None, NO_ACTIVATION, patches)
         source, channels = (patches.shape, patches.strides), self._out_channels
-        job = _job(_overlap_job, threads, source, geometry, channels, bounds, *out.shape[1:3])
+        bounds, sizes = NO_ACTIVATION.bounds, out.shape[1:3]
+        job = _job(_overlap_job, workspace.threads, source, geometry, channels, bounds, *sizes)
+        program = None if activation is NO_ACTIVATION else self._program
         workspace.launch(self._overlap, job, patches, self._bias, self._zeros, program, out)
+
+    def _find_patches(
+        self, workspace: Workspace, x: Array, bias: Array | None, activation: Activation, out: Array
+    ) -> None:
+        (rows, stride), (bounds, program) = self._copier.rows(workspace, x), activation
+        count, depth = x.size // self._channels, self._channels
+        job = dense_job(workspace.threads, count, stride, depth, self._patch_size, bounds)
+        operands = rows, self._panels, None, None, bias, None, program, out
+        workspace.launch(self._multiply, job, *operands)
 
 
 def _weight_of(request: Request) -> Array | None:

@@ -136,6 +136,8 @@ class AttentionJob(Job):
     block_queries: int
     scale: float
     zero_undefined: int
+    hiding: float
+    """A mask value below this takes the place of its score, be that NaN."""
     causal_offset: int
     """Query i sees the keys up to `i + causal_offset`."""
 

@@ -2,6 +2,8 @@
 
 from functools import lru_cache
 
+import numpy as np
+
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels.contract import Kernel
@@ -14,6 +16,10 @@ from tenserve_engine.kernels.target import LANES
 from tenserve_engine.kernels.windows import Sweep, channelwise_job
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.nn.windows import Geometry, Window
+
+_WHOLE_IMAGE = Window()
+# Each channel has one running sum, whose rounding grows with the count.
+_MOST_SUMMED = 2**15
 
 
 @kernel("MaxPool", "AveragePool")
@@ -38,6 +44,32 @@ def pooling(request: Request) -> Kernel | None:
         return channels_first(out, x.ndim)
 
     return Kernel(pool, node.inputs)
+
+
+@kernel("GlobalAveragePool", "ReduceMean")
+def global_average(request: Request) -> Kernel | None:
+    x, axes = request.node.operands[0], request.constant(1)
+    if axes is None:
+        is_global = request.node.op_type == "GlobalAveragePool"
+        axes = np.array((2, 3) if is_global else request.attributes.get("axes") or ())
+    if x.dtype != FLOAT32 or x.rank != 4:
+        return None
+    if sorted(axis + 4 * (axis < 0) for axis in axes.ravel().tolist()) != [2, 3]:
+        return None
+    code, reference = request.code("channelwise.average"), request.reference
+    keeps_axes = request.attributes.get("keepdims", 1)
+
+    def average(x: Array, *axes: Array | None) -> Array:
+        pixels = x.shape[2] * x.shape[3]
+        if not x.size or x.strides[1] != 4 or x.shape[1] < LANES or pixels > _MOST_SUMMED:
+            return reference(x, *axes)
+        workspace, geometry = current.get(), _WHOLE_IMAGE.over(x.shape[2:], x.shape[2:])
+        source, out = channels_last(x), workspace.empty(x.shape[:2])
+        job = _job(workspace.threads, (source.shape, source.strides), geometry, False)
+        workspace.launch(code, job, source, None, None, None, None, out)
+        return out[..., None, None] if keeps_axes else out
+
+    return Kernel(average, request.node.inputs)
 
 
 @lru_cache(maxsize=PLANS_KEPT)

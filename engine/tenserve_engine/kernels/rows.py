@@ -1,6 +1,8 @@
-"""Kernels for softmax and normalization along the last axis."""
+"""Kernels for softmax and normalization along one axis."""
 
 from functools import lru_cache
+
+import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
@@ -39,15 +41,18 @@ def softmax(request: Request) -> Kernel | None:
     if request.node.outputs[0].dtype != FLOAT32:
         return None
     code, copier, reference = request.code("rows.softmax"), Copier(request), request.reference
-    axis = request["axis"]
+    axis, is_one_axis = request["axis"], request.node.version >= 13
 
     def normalize(x: Array) -> Array:
-        if not x.size or not x.ndim or axis not in (-1, x.ndim - 1):
+        is_last = axis in (-1, x.ndim - 1)
+        # After a convolution, the channels are innermost in memory though not last in the shape.
+        is_innermost = is_one_axis and -x.ndim <= axis < x.ndim and x.strides[axis] == 4
+        if not x.size or not x.ndim or not (is_last or is_innermost):
             return reference(x)
-        workspace = current.get()
+        workspace, x = current.get(), x if is_last else np.moveaxis(x, axis, -1)
         (rows, stride), out = copier.rows(workspace, x), workspace.empty(x.shape)
         workspace.launch(code, _job(workspace.threads, x.size, x.shape[-1], stride), rows, out)
-        return out
+        return out if is_last else np.moveaxis(out, -1, axis)
 
     return Kernel(normalize, request.node.inputs)
 

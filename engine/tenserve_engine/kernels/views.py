@@ -11,6 +11,7 @@ from tenserve_engine.kernels.layout import Copier, Ints
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.ops.tensor.operands import along
 
 _SHAPES_KEPT = 64
 
@@ -32,7 +33,7 @@ def slice_at_index(request: Request) -> Kernel | None:
     def pick(x: Array) -> Array:
         if not -x.ndim <= axis < x.ndim or not -x.shape[axis] <= position < x.shape[axis]:
             return reference(x, index)
-        return x[(*[slice(None)] * (axis % x.ndim), position, ...)]
+        return along(x, axis % x.ndim, position)
 
     return Kernel(pick, request.node.inputs[:1])
 

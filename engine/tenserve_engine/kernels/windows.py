@@ -45,8 +45,9 @@ class Sweep(NamedTuple):
     ) -> Self:
         """One spatial axis becomes a single line."""
         sizes = geometry.windows, geometry.kernel, geometry.strides, geometry.dilations
-        out, *window = ((1, *pair)[-2:] for pair in sizes)
-        return cls(source, out, out_channels, bounds, *window, (0, *geometry.before)[-2:])
+        out, kernel, strides, dilations = ((1, *pair)[-2:] for pair in sizes)
+        before = (0, *geometry.before)[-2:]
+        return cls(source, out, out_channels, bounds, kernel, strides, dilations, before)
 
     @property
     def pixels(self) -> int:

@@ -68,6 +68,8 @@ def test_softmax_and_normalization(shape):
     x, vector = normal(*shape) * 5 + 20, normal(shape[-1])
     for case in (
         Case("Softmax", [x * 30]),
+        Case("Softmax", [x], {"axis": 1}),
+        Case("Softmax", [x], {"axis": 1}, opset=11),
         Case("LayerNormalization", [x, vector, vector[::-1].copy()], constants=(1, 2)),
         Case("RMSNormalization", [x, vector], opset=23, constants=(1,)),
     ):

@@ -57,6 +57,8 @@ def test_convolutions_with_all_that_they_absorb(x, w, attributes, activation):
         ((1, 8, 5, 4), (8, 1, 3, 3), {"strides": [2, 3], "output_padding": [1, 2], **SAME}),
         ((1, 4, 6, 6), (4, 20, 3, 2), {"dilations": [2, 2]}),
         ((1, 6, 3, 3), (6, 5, 1, 1), {"strides": [3, 3]}),
+        ((1, 8, 7, 5), (8, 1, 2, 3), {"strides": [2, 3]}),
+        ((2, 5, 30), (5, 9, 4), {"strides": [4]}),
         ((2, 16, 400), (16, 8, 16), {"strides": [8], "pads": [4, 4]}),
     ],
 )
@@ -83,6 +85,14 @@ def test_transposed_convolutions(x, w, attributes):
 def test_pooling(op_type, extra, x, attributes):
     case = Case(op_type, [normal(*x)], attributes | extra, opset=22)
     assert_kernels_agree(case.model, case.feeds)
+
+
+@pytest.mark.parametrize(
+    "node", ["GlobalAveragePool(x)", "ReduceMean<axes = [-1, 2], keepdims = 0>(x)", "ReduceMean(x)"]
+)
+def test_means_over_whole_images(node):
+    model = parse(f"g (float[n, c, h, w] x) => (float[] y) {{ y = {node} }}")
+    assert_kernels_agree(model, {"x": normal(2, 43, 9, 7) + 1})
 
 
 def test_an_image_keeps_its_bits_beside_one_full_of_nan():

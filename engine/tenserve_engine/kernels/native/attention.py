@@ -9,7 +9,7 @@ from tenserve_engine.kernels.native.copies import fill
 from tenserve_engine.kernels.native.pointers import Floats, Ints, as_table, offset_if_given
 from tenserve_engine.kernels.native.product import multiply_plainly, pack_panel
 from tenserve_engine.kernels.native.rows import largest_of, scale_row, stored, total_of
-from tenserve_engine.kernels.native.tracing import Term, Variable, both_ways, traced
+from tenserve_engine.kernels.native.tracing import Term, Variable, both_ways, traced, where
 from tenserve_engine.kernels.native.vectors import Span
 from tenserve_engine.kernels.target import LANES, PANEL
 
@@ -20,14 +20,17 @@ _FEW_QUERIES = 3
 
 
 @traced
-def _weigh(scores: Term, count: Term, scale: Term, mask: Term) -> Term:
+def _weigh(scores: Term, count: Term, scale: Term, mask: Term, hiding: Term) -> Term:
     """Turn a row of scores into weights that lack only the division by the sum it returns."""
     largest = Variable(0.0)
     for masked in both_ways(mask.given):
 
         def adjusted(span: Span, masked: bool = masked) -> Term:
             scaled = span.load(scores) * scale
-            return stored(span, scores, scaled + span.load(mask) if masked else scaled)
+            if masked:
+                term = span.load(mask)
+                scaled = where(term < hiding, term, scaled + term)
+            return stored(span, scores, scaled)
 
         largest.now = largest_of(count, adjusted)
 
@@ -111,7 +114,7 @@ def attend(
             line = table[row] = scores + row * score_stride
             count = min(seen, first + row + 1 + job.causal_offset)
             row_mask = offset_if_given(head_mask, (first + row) * strides[_MASK + 2])
-            totals[row] = _weigh(line, count, job.scale, row_mask)
+            totals[row] = _weigh(line, count, job.scale, row_mask, job.hiding)
             if job.zero_undefined and math.isnan(totals[row]):
                 count, totals[row] = 0, 1.0
             fill(line + count, seen - count, 0.0)

@@ -132,7 +132,7 @@ def _tile(multiply_add: Callable[[Term, Term, Term], Term]) -> Callable[..., Any
             for height in cases(rows, list(range(1, TILE_ROWS + 1))):
                 sums = [[Variable(splat(0.0)) for _ in places] for _ in range(height)]
                 for row in range(height):
-                    prefetch(where(residual.given, residual, out), out_stride * row)
+                    prefetch(where(residual.given, residual, out), out_stride * (row + height))
                 with when(resumes > 0):
                     for row, row_sums in enumerate(sums):
                         for place, total in zip(places, row_sums, strict=True):

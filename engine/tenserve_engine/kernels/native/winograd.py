@@ -60,14 +60,14 @@ def _winograd_routine(name: str, side: int) -> Callable[..., None]:
     def transform_patch(pixels: Term, channels: Term, half: Term, out: Term, stride: Term) -> None:
         with loop(0, channels, LANES) as channel:
             span, cell = Span(channel), Span()
-            with loop(0, size) as x:
-                column = [span.load(pixels[x + y * size]) for y in range(size)]
+            with loop(0, size) as across:
+                column = [span.load(pixels[across + y * size]) for y in range(size)]
                 for y, item in enumerate(_spread(matrices.start, column)):
-                    cell.store(half + (x + y * size) * LANES, item)
-            with loop(0, size) as y:
-                line = [cell.load(half + (y * size + x) * LANES) for x in range(size)]
+                    cell.store(half + (across + y * size) * LANES, item)
+            with loop(0, size) as down:
+                line = [cell.load(half + (down * size + x) * LANES) for x in range(size)]
                 for x, item in enumerate(_spread(matrices.start, line)):
-                    span.store(out + (y * size + x) * stride, item)
+                    span.store(out + (down * size + x) * stride, item)
 
     @traced
     def finish_tile(
@@ -85,15 +85,15 @@ def _winograd_routine(name: str, side: int) -> Callable[..., None]:
         channels, width, low, high = term(job.out_channels), job.out_width, job.low, job.high
         with loop(0, columns, LANES) as channel:
             span, cell = Span(channel), Span()
-            with loop(0, size) as x:
-                column = [span.load(sums + (x + y * size) * stride) for y in range(size)]
+            with loop(0, size) as across:
+                column = [span.load(sums + (across + y * size) * stride) for y in range(size)]
                 for y, item in enumerate(_collect(matrices.finish, column)):
-                    cell.store(half + (x + y * size) * LANES, item)
-            with loop(0, lines) as y:
-                line = [cell.load(half + (y * size + x) * LANES) for x in range(size)]
+                    cell.store(half + (across + y * size) * LANES, item)
+            with loop(0, lines) as down:
+                line = [cell.load(half + (down * size + x) * LANES) for x in range(size)]
                 for x, item in enumerate(_collect(matrices.finish, line)):
                     with when(pixels > x):
-                        place = (y * width + x) * channels
+                        place = (down * width + x) * channels
                         total = Variable(item + span.load(bias))
                         with when(residual.given):
                             total.now += span.load(residual + place)

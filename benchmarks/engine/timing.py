@@ -1,0 +1,43 @@
+"""Times two engines in turns, so that a noisy machine slows both alike."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import onnxruntime
+
+_TURN_SECONDS = 0.25
+# Both engines' threads spin for a while after a run, and would slow the other's turn.
+_SETTLING_SECONDS = 0.1
+_FEWEST_TURNS = 5
+
+
+def onnxruntime_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
+    """With its default optimizations."""
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = threads, 3
+    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+
+
+def seconds_of(call: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    call()
+    return time.perf_counter() - started
+
+
+def median_seconds(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    """For each call, the median over its turns of each turn's median."""
+    for call in calls:
+        call()
+        call()
+    turns: list[list[float]] = [[] for _ in calls]
+    end = time.monotonic() + seconds
+    while time.monotonic() < end or len(turns[0]) < _FEWEST_TURNS:
+        for call, medians in zip(calls, turns, strict=True):
+            time.sleep(_SETTLING_SECONDS)
+            turn_end, times = time.monotonic() + _TURN_SECONDS, [seconds_of(call)]
+            while time.monotonic() < turn_end:
+                times.append(seconds_of(call))
+            medians.append(statistics.median(times))
+    return [statistics.median(medians) for medians in turns]
