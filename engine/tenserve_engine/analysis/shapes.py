@@ -10,7 +10,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from tenserve_engine.ir import Array, DType, Expr, Graph, Node, TensorType, Value, ValueType
+from tenserve_engine.ir import (
+    MAX_RANK,
+    Array,
+    DType,
+    Expr,
+    Graph,
+    Node,
+    TensorType,
+    Value,
+    ValueType,
+)
 from tenserve_engine.ir import dims as symbolic
 from tenserve_engine.ir.dtypes import BOOL, STRING, is_integer
 from tenserve_engine.ops import Operator, Registry
@@ -19,7 +29,6 @@ from tenserve_engine.ops.schemas import output_dtypes
 from tenserve_engine.ops.site import Site, Unknown
 
 MAX_TRACKED_ELEMENTS = 64
-_MAX_RANK = 64
 
 # A rule fails in these ways on operands that its operator would refuse. That is no error yet,
 # since the node may be in a branch that never runs.
@@ -45,20 +54,12 @@ def infer_shapes(graph: Graph, operators: Registry) -> None:
 
 
 def infer_node(node: Node, operators: Registry) -> None:
-    site = site_of(node, operators)
-    operator = operators[node]
-    for value, value_type in zip(node.outputs, _output_types(operator, site), strict=True):
+    site, operator = site_of(node, operators), operators[node]
+    for value, value_type in zip(node.outputs, output_types(operator, site), strict=True):
         value.type, value.elements = value_type, None
     if all(map(_is_small, node.outputs)) and not operator.random and not node.subgraphs:
-        contents = _attempt(_evaluate, site)
-        if contents is None and operator.values and all(map(_holds_dimensions, node.outputs)):
-            contents = _attempt(operator.values, site)
-        if contents is not None:
-            several = isinstance(contents, tuple | list)
-            for value, array in zip(
-                node.outputs, contents if several else [contents], strict=False
-            ):
-                value.elements = _settled(array, value)
+        for value, contents in zip(node.outputs, _contents(operator, site), strict=False):
+            value.elements = _settled(contents, value)
 
 
 def site_of(node: Node, operators: Registry) -> Site:
@@ -83,7 +84,7 @@ def _infer_subgraph(
     return [value.type for value in graph.outputs]
 
 
-def _output_types(operator: Operator, site: Site) -> list[ValueType | None]:
+def output_types(operator: Operator, site: Site) -> list[ValueType | None]:
     count = len(site.node.outputs)
     if operator.types:
         types = _attempt(operator.types, site)
@@ -118,7 +119,7 @@ def _one_each(answer: Any, count: int) -> list[Any]:
 
 
 def _completed(shape: PartialShape | None) -> symbolic.Shape | None:
-    if shape is None or len(shape) > _MAX_RANK:
+    if shape is None or len(shape) > MAX_RANK:
         return None
     sizes = (d if d is None or isinstance(d, Expr) else int(d) for d in shape)
     return tuple(
@@ -132,6 +133,16 @@ def _without_shapes(value_type: Any) -> Any:
     if hasattr(value_type, "element"):
         return type(value_type)(_without_shapes(value_type.element))
     return value_type
+
+
+def _contents(operator: Operator, site: Site) -> Sequence[Any]:
+    """Those of each output, or nothing if they cannot be known."""
+    contents = _attempt(_evaluate, site)
+    if contents is None and operator.values and all(map(_holds_dimensions, site.node.outputs)):
+        contents = _attempt(operator.values, site)
+    if contents is None:
+        return []
+    return contents if isinstance(contents, tuple | list) else [contents]
 
 
 def _evaluate(site: Site) -> Any:

@@ -13,14 +13,13 @@ import numpy as np
 
 from tenserve_engine.errors import InputError
 from tenserve_engine.inspection.names import listing
-from tenserve_engine.ir import Array, Graph, dtypes
+from tenserve_engine.ir import MAX_RANK, Array, Graph, dtypes
 from tenserve_engine.signature import ValueSpec
 
 _TOKENS = 8
 _IMAGE_SIDE = 224
 _SAMPLE_RATE = 16000
 _MAX_ID = 100
-_MAX_RANK = 64
 # A file can declare any size, so only a caller who chooses sizes gets very large examples.
 _MAX_ELEMENTS = 2**25
 _MAX_CHOSEN_ELEMENTS = 2**30
@@ -116,7 +115,7 @@ class _Examples:
 
     def _tensor(self, spec: ValueSpec, shape: tuple[int, ...]) -> Array:
         self._room -= math.prod(size or 1 for size in shape)
-        if self._room < 0 or len(shape) > _MAX_RANK:
+        if self._room < 0 or len(shape) > MAX_RANK:
             raise InputError(f"an example of input {spec.name!r} is too large: {list(shape)}")
         dtype = dtypes.FLOAT32 if spec.dtype is None else spec.dtype
         if dtype == dtypes.STRING:

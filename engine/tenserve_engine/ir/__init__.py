@@ -4,6 +4,7 @@ from tenserve_engine.ir.dims import Dim, Expr, Shape
 from tenserve_engine.ir.graph import Graph, Node, Value
 from tenserve_engine.ir.source import Source
 from tenserve_engine.ir.types import (
+    MAX_RANK,
     Array,
     DType,
     MapType,
@@ -14,6 +15,7 @@ from tenserve_engine.ir.types import (
 )
 
 __all__ = [
+    "MAX_RANK",
     "Array",
     "DType",
     "Dim",

@@ -178,9 +178,15 @@ def is_nonnegative(dim: Dim) -> bool:
 
 
 def product(dims: Iterable[Dim]) -> Dim:
-    result: Dim = 1
+    coefficient, symbolic = 1, []
     for dim in dims:
-        result = result * dim
+        if isinstance(dim, Expr):
+            symbolic.append(dim)
+        else:
+            coefficient *= dim
+    result: Dim = coefficient
+    for dim in symbolic:
+        result = dim if result == 1 else dim * result
     return result
 
 

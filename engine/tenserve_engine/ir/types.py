@@ -13,6 +13,9 @@ from tenserve_engine.ir.dims import Shape
 Array: TypeAlias = npt.NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 
+MAX_RANK = 64
+"""numpy's own limit."""
+
 
 @dataclass(frozen=True, slots=True)
 class TensorType:

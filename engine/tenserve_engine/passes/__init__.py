@@ -1,6 +1,7 @@
 """Folding and fusion. Rules look at structure, types and constants, never at names."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import numpy as np
 
@@ -14,48 +15,48 @@ from tenserve_engine.passes import (
     normalization,
     precision,
     products,
+    quantized,
     vendor,
 )
+from tenserve_engine.passes.folding import Folding
+from tenserve_engine.passes.patterns import kind_of
 from tenserve_engine.passes.rewriter import Editor, Rule, settle_captures
-from tenserve_engine.passes.simplify import Folding, simplifications
-
-# Large patterns come first, before smaller ones take their parts.
-_FUSIONS = (
-    [*normalization.RULES, *activations.RULES, *attention.RULES],
-    products.RULES,
-    formulas.RULES,
-    formulas.EPILOGUES,
-)
+from tenserve_engine.passes.simplify import simplifications
+from tenserve_engine.storage.cache import Cache
 
 
-def optimize(graph: Graph, operators: Registry) -> None:
+def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     """Rewrite the graph in place, leaving every value with its inferred type."""
-    folding = Folding()
-
-    def simplify() -> None:
-        _sweep(
-            graph, operators, lambda g: simplifications(g.inputs + g.captures, folding), infers=True
-        )
-
+    simplifier = partial(simplifications, operators=operators, folding=Folding())
+    simplify = partial(_sweep, graph, operators, simplifier, infers=True)
     simplify()
     # The other rules read and write standard operators, and must be able to trust them.
     if operators.replaces_built_ins:
         return
     # Each of these leaves work for the simplifier, and most graphs need neither.
     if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
-        _sweep(graph, operators, lambda _: precision.RULES)
+        _apply(precision.RULES, graph, operators)
         simplify()
     if any(node.domain == MICROSOFT for node in graph.all_nodes()):
-        _sweep(graph, operators, lambda _: vendor.RULES)
+        _apply(vendor.RULES, graph, operators)
         simplify()
-    for rules in _FUSIONS:
-        _sweep(graph, operators, lambda _, rules=rules: rules)  # type: ignore[misc]
+    # Large patterns come first, before smaller ones take their parts.
+    _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
+    _apply([*products.RULES, *quantized.rules(cache)], graph, operators)
+    _apply(formulas.RULES, graph, operators)
+    _apply(formulas.EPILOGUES, graph, operators)
 
 
 def lower(graph: Graph, operators: Registry) -> None:
     """Change only the names of the products that kernels take, in a graph with inferred types."""
     if not operators.replaces_built_ins:
-        _sweep(graph, operators, lambda _: products.LOWERING)
+        _apply(products.LOWERING, graph, operators)
+
+
+def _apply(rules: Sequence[Rule], graph: Graph, operators: Registry) -> None:
+    present = set(map(kind_of, graph.all_nodes()))
+    if any(rule.kinds is None or rule.kinds & present for rule in rules):
+        _sweep(graph, operators, lambda _: rules)
 
 
 def _sweep(

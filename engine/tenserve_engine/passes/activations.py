@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
-from tenserve_engine.passes.queries import is_about, is_float32, number
+from tenserve_engine.passes.queries import is_about, is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _A, _B = Pattern(name="a"), Pattern(name="b")
@@ -22,20 +22,21 @@ class _Product(NamedTuple):
 
 def _product(edit: Editor, value: Value, depth: int = 0) -> _Product:
     """Flatten multiplications, as far as the values that something else reads too."""
-    is_root = value.producer is edit.root
-    steps = ops.any_of("Mul", "Div", "Pow")(_A, _B)
-    for found in (edit.match if is_root else edit.peel)(steps, value) if depth < _MAX_DEPTH else ():
-        a, b, name = found["a"], found["b"], value.producer and value.producer.op_type
-        constant = number(b, a)
-        if name == "Pow" and b.constant is not None and b.constant.tolist() == 3:
-            return _Product(1.0, [a] * 3)
-        if name != "Pow" and constant:
+    if depth == _MAX_DEPTH:
+        return _Product(1.0, [value])
+    find = edit.match if value is edit.result else edit.peel
+    for found in find(ops.any_of("Mul", "Div", "Pow")(_A, _B), value):
+        a, b, name = found["a"], found["b"], producer_of(value).op_type
+        if name == "Pow":
+            if b.constant is not None and b.constant.tolist() == 3:
+                return _Product(1.0, [a, a, a])
+        elif constant := number(b, a):
             coefficient, factors = _product(edit, a, depth + 1)
             return _Product(coefficient * (constant if name == "Mul" else 1 / constant), factors)
-        if name == "Mul" and a.constant is None and b.constant is None:
-            left, right = (
-                (_Product(1.0, [v]) if a is b else _product(edit, v, depth + 1)) for v in (a, b)
-            )
+        elif name == "Mul" and a.constant is None and b.constant is None:
+            if a is b:
+                return _Product(1.0, [a, a])
+            left, right = _product(edit, a, depth + 1), _product(edit, b, depth + 1)
             return _Product(left.coefficient * right.coefficient, left.factors + right.factors)
     return _Product(1.0, [value])
 
@@ -48,44 +49,50 @@ def _is_tanh_argument(edit: Editor, argument: Value, x: Value) -> bool:
     for index, total in enumerate(factors):
         outside = factors[:index] + factors[index + 1 :]
         for terms in edit.peel(ops.Add(_A, _B), total):
-            linear = outside == [x] and number(terms["a"], x) == 1 if outside else terms["a"] is x
-            if linear and _product(edit, terms["b"]).is_power_of(x, 3 - len(outside), 0.044715):
+            if outside:  # x * (1 + 0.044715 * x**2)
+                linear, power = outside == [x] and number(terms["a"], x) == 1, 2
+            else:
+                linear, power = terms["a"] is x, 3
+            if linear and _product(edit, terms["b"]).is_power_of(x, power, 0.044715):
                 return True
     return False
 
 
-def _gated(edit: Editor, x: Value, gate: Value, coefficient: float) -> Value | None:
+def _gelu(edit: Editor, x: Value, gate: Value) -> Value | None:
     for found in edit.peel(ops.Add(ops.any_of("Erf", "Tanh")(_A).named("curve"), _B), gate):
-        curve = found["curve"].producer
-        if curve is None or number(found["b"], x) != 1 or not is_about(coefficient, 0.5):
+        if number(found["b"], x) != 1:
             continue
-        if curve.op_type == "Tanh" and _is_tanh_argument(edit, found["a"], x):
-            return edit.add("Gelu", x, approximate="tanh")
-        if curve.op_type == "Erf" and _product(edit, found["a"]).is_power_of(x, 1, math.sqrt(0.5)):
+        if producer_of(found["curve"]).op_type == "Tanh":
+            if _is_tanh_argument(edit, found["a"], x):
+                return edit.add("Gelu", x, approximate="tanh")
+        elif _product(edit, found["a"]).is_power_of(x, 1, math.sqrt(0.5)):
             return edit.add("Gelu", x)
+    return None
+
+
+def _swish(edit: Editor, x: Value, gate: Value) -> Value | None:
     for found in edit.peel(ops.Sigmoid(_A), gate):
         alpha, factors = _product(edit, found["a"])
-        if factors == [x] and coefficient == 1:
+        if factors == [x]:
             return edit.add("Swish", x, alpha=alpha)
     for found in edit.peel(ops.HardSigmoid(_A), gate):
-        shape = edit.attributes(gate)
-        if (
-            found["a"] is x
-            and coefficient == 1
-            and is_about(shape["alpha"], 1 / 6)
-            and shape["beta"] == 0.5
-        ):
+        line = edit.attributes(gate)
+        if found["a"] is x and is_about(line["alpha"], 1 / 6) and line["beta"] == 0.5:
             return edit.add("HardSwish", x)
     return None
 
 
 @rule(lambda: ops.any_of("Mul", "Div")())
 def gated_activation(edit: Editor) -> Replacement:
-    coefficient, factors = _product(edit, edit.root.outputs[0])
+    coefficient, factors = _product(edit, edit.result)
     if len(factors) != 2 or not is_float32(*factors):
         return None
     a, b = factors
-    return _gated(edit, a, b, coefficient) or _gated(edit, b, a, coefficient)
+    if is_about(coefficient, 0.5):
+        return _gelu(edit, a, b) or _gelu(edit, b, a)
+    if coefficient == 1:
+        return _swish(edit, a, b) or _swish(edit, b, a)
+    return None
 
 
 RULES = [gated_activation]

@@ -5,20 +5,38 @@ matched: they are views.
 """
 
 import math
-from collections.abc import Callable
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
-from tenserve_engine.passes.queries import is_float32, number
+from tenserve_engine.passes.queries import is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _X, _Y, _CONDITION = Pattern(name="x"), Pattern(name="y"), Pattern(name="condition")
 _MOST_MASKS = 3
-# Adding this to a score gives what writing it over the score does.
+# Adding this to a finite score gives what writing it over the score does.
 _ABSORBING = -1e30
+
+
+class _Masking(NamedTuple):
+    """An Add or a Where that turns `scores` into `masked`. `term` is what it adds or writes."""
+
+    masked: Value
+    scores: Value
+    term: Value
+
+    @property
+    def selects(self) -> bool:
+        return producer_of(self.masked).op_type == "Where"
+
+
+class _Scores(NamedTuple):
+    query: Value
+    keys: Value
+    scale: float
+    maskings: tuple[_Masking, ...] = ()
 
 
 def _weights(scores: Pattern) -> Pattern:
@@ -30,27 +48,27 @@ def _weights(scores: Pattern) -> Pattern:
 def fuse_attention(
     edit: Editor, scores: Value, softmax: Value, values: Value, fallback: Value | None = None
 ) -> Replacement:
-    rank = scores.rank or 0
-    if rank not in (3, 4) or edit.attributes(softmax)["axis"] not in (-1, rank - 1) or not is_float32(values):
+    rank = scores.rank
+    if rank not in (3, 4) or edit.attributes(softmax)["axis"] not in (-1, rank - 1):
         return None
     found = _scaled_product(edit, scores, _MOST_MASKS)
     if found is None or (fallback and number(fallback, softmax) != 0):
         return None
-    product, scale, masks = found
-    (query, query_scale), (keys, key_scale) = (_unscaled(edit, x) for x in product)
+    query, query_scale = _unscaled(edit, found.query)
+    keys, key_scale = _unscaled(edit, found.keys)
+    mask = _one_mask(edit, found.maskings)
+    if not is_float32(query, keys, values, mask):
+        return None
     if min(x.rank or 0 for x in (query, keys, values)) < 2:
         return None
-    mask = None
-    for make in masks:
-        mask = edit.add("Add", mask, make()) if mask else make()
-    if not is_float32(query, keys, mask):
-        return None
-    (keys, values), group = _ungrouped(edit, query, keys, values)
+    keys, values, group = _ungrouped(edit, query, keys, values)
+    selects = any(masking.selects for masking in found.maskings)
     return edit.fuse(
         "Attention",
         *(query, keys, values, mask),
-        scale=scale * query_scale * key_scale,
+        scale=found.scale * query_scale * key_scale,
         zero_undefined=fallback is not None,
+        hiding=_ABSORBING / 2 if selects else -math.inf,
         group=group,
     )
 
@@ -58,49 +76,49 @@ def fuse_attention(
 def _unscaled(edit: Editor, value: Value) -> tuple[Value, float]:
     for found in edit.peel(ops.any_of("Mul", "Div")(_X, _Y), value):
         factor = number(found["y"], found["x"])
-        if factor and math.isfinite(factor) and value.producer:
-            return found["x"], factor if value.producer.op_type == "Mul" else 1 / factor
+        if factor and math.isfinite(factor):
+            return found["x"], factor if producer_of(value).op_type == "Mul" else 1 / factor
     return value, 1.0
 
 
-def _scaled_product(
-    edit: Editor, scores: Value, masks: int
-) -> tuple[tuple[Value, Value], float, list[Callable[[], Value]]] | None:
-    """The two factors under the scores, their scale, and a way to make each mask that is added."""
+def _scaled_product(edit: Editor, scores: Value, most_masks: int) -> _Scores | None:
     product, scale = _unscaled(edit, scores)
     for found in edit.peel(ops.MatMul(_X, _Y), product):
-        return (found["x"], found["y"]), scale, []
+        return _Scores(found["x"], found["y"], scale)
+    if not most_masks:
+        return None
     masked = ops.Add(_X, _Y) | ops.Where(_CONDITION, _X, _Y) | ops.Where(_CONDITION, _Y, _X)
-    for found in edit.peel(masked, scores) if masks else ():
-        fill = number(found["y"], found["x"])
-        if "condition" in found and (fill is None or fill > _ABSORBING):
+    for found in edit.peel(masked, scores):
+        masking, fill = _Masking(scores, found["x"], found["y"]), number(found["y"], found["x"])
+        if masking.selects and (fill is None or fill > _ABSORBING):
             continue
-        if inner := _scaled_product(edit, found["x"], masks - 1):
-            return inner[0], inner[1], [*inner[2], partial(_additive_mask, edit, scores, **found)]
+        if inner := _scaled_product(edit, masking.scores, most_masks - 1):
+            return inner._replace(maskings=(*inner.maskings, masking))
     return None
 
 
-def _additive_mask(
-    edit: Editor, masked: Value, x: Value, y: Value, condition: Value | None = None
-) -> Value:
-    if condition is None or masked.producer is None:
-        return y
-    zero = Value.of(np.zeros((), np.float32))
-    return edit.add("Where", *(zero if v is x else v for v in masked.producer.inputs))
+def _one_mask(edit: Editor, maskings: tuple[_Masking, ...]) -> Value | None:
+    """What the maskings would make of scores that were all zero."""
+    mask = None
+    for masking in maskings:
+        if masking.selects:
+            beneath = mask or Value.of(np.zeros((), np.float32))
+            inputs = producer_of(masking.masked).inputs
+            mask = edit.add("Where", *(beneath if x is masking.scores else x for x in inputs))
+        else:
+            mask = edit.add("Add", mask, masking.term) if mask else masking.term
+    return mask
 
 
-def _ungrouped(
-    edit: Editor, query: Value, keys: Value, values: Value
-) -> tuple[tuple[Value, Value], int]:
+def _ungrouped(edit: Editor, query: Value, keys: Value, values: Value) -> tuple[Value, Value, int]:
     """Undo the copies by which grouped-query attention gives each query head its own keys."""
     for found in edit.peel(ops.Transpose(_X), keys):
         if query.rank == 4 and edit.attributes(keys)["perm"] == (0, 1, 3, 2):
-            (own_keys, group), (own_values, same) = (
-                _repeated(edit, x) for x in (found["x"], values)
-            )
-            if 1 < group == same:
-                return (edit.add("Transpose", own_keys, perm=(0, 1, 3, 2)), own_values), group
-    return (keys, values), 1
+            own_keys, group = _repeated(edit, found["x"])
+            own_values, value_group = _repeated(edit, values)
+            if 1 < group == value_group:
+                return edit.add("Transpose", own_keys, perm=(0, 1, 3, 2)), own_values, group
+    return keys, values, 1
 
 
 def _repeated(edit: Editor, value: Value) -> tuple[Value, int]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tenserve_engine.ir import Value
+from tenserve_engine.ir import Node, Value
 from tenserve_engine.ops.fused.formula import (
     MAX_INPUTS,
     MAX_OPERATIONS,
@@ -16,7 +16,7 @@ from tenserve_engine.ops.fused.formula import (
 )
 from tenserve_engine.passes.patterns import fused, ops
 from tenserve_engine.passes.products import any_product, changed
-from tenserve_engine.passes.queries import input_of, is_float32, number
+from tenserve_engine.passes.queries import input_of, is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 
@@ -37,17 +37,21 @@ def start_formula(edit: Editor) -> Replacement:
         return None
     if attributes.get("approximate", "none") not in ("none", "tanh"):
         return None
-    constants = [number(a, b) for a, b in zip(given, given[::-1], strict=True)]
-    if (
-        None not in constants
-        or len(given) == 1
-        or (node.op_type == "PRelu" and constants[1] is None)
-    ):
-        constants = [None] * len(given)
-    inputs = list(dict.fromkeys(x for x, c in zip(given, constants, strict=True) if c is None))
-    operands = (inputs.index(x) if c is None else c for x, c in zip(given, constants, strict=True))
+    pairs = list(zip(given, _inline_constants(node), strict=True))
+    inputs = list(dict.fromkeys(x for x, constant in pairs if constant is None))
+    operands = (inputs.index(x) if constant is None else constant for x, constant in pairs)
     operation = Operation(node.op_type, tuple(operands), attributes)
     return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), (operation,)))
+
+
+def _inline_constants(node: Node) -> list[float | None]:
+    """The number that each operand can be written as. One at least must remain an input."""
+    if len(node.operands) == 1:
+        return [None]
+    a, b = node.operands
+    if (second := number(b, a)) is not None:
+        return [None, second]
+    return [None if node.op_type == "PRelu" else number(a, b), None]
 
 
 def _fits_within(part: Value, whole: Value) -> bool:
@@ -58,17 +62,16 @@ def _fits_within(part: Value, whole: Value) -> bool:
 
 @rule(lambda x: ops.Clip(x))
 def clip_to_formula(edit: Editor, x: Value) -> Replacement:
-    result = edit.root.outputs[0]
-    bounds = []
+    if not is_float32(x):
+        return None
+    result, bounds = edit.result, []
     for position, name, default in (1, "min", -math.inf), (2, "max", math.inf):
         given = input_of(result, position)
         bound = number(given) if given else edit.attributes(result).get(name)
         if (given and bound is None) or (bound is not None and math.isnan(bound)):
             return None
         bounds.append(default if bound is None else bound)
-    return (
-        _unary(edit, x, ("Clamp", {"low": bounds[0], "high": bounds[1]})) if is_float32(x) else None
-    )
+    return _unary(edit, x, ("Clamp", {"low": bounds[0], "high": bounds[1]}))
 
 
 @rule(lambda x, power: ops.Pow(x, power))
@@ -82,12 +85,11 @@ def square_to_product(edit: Editor, x: Value, power: Value) -> Replacement:
 @rule(lambda x: ops.DequantizeLinear(ops.QuantizeLinear(x).named("levels")))
 def requantization_to_formula(edit: Editor, x: Value, levels: Value) -> Replacement:
     """Quantizing and at once dequantizing only rounds, so the products around it stay in floats."""
-    result = edit.root.outputs[0]
-    grids = {_grid(levels), _grid(result)}
-    grid, kind = grids.pop(), levels.dtype
-    if grids or grid is None or kind is None or kind.kind not in "iu" or not is_float32(x, result):
+    result = edit.result
+    grid, kind = _grid(levels), levels.dtype
+    if grid is None or grid != _grid(result) or not is_float32(x, result):
         return None
-    if edit.attributes(levels).get("precision"):
+    if kind is None or kind.kind not in "iu" or edit.attributes(levels).get("precision"):
         return None
     step, zero = grid
     limits = np.array([np.iinfo(kind).min - zero, np.iinfo(kind).max - zero], np.float32)
@@ -108,30 +110,28 @@ def _grid(value: Value) -> tuple[float, int] | None:
 
 @rule(lambda: fused.Formula())
 def merge_formulas(edit: Editor) -> Replacement:
-    outer = edit.root
-    for value in outer.operands:
-        for _ in edit.peel(fused.Formula(), value):
-            assert value.producer is not None
-            inner = value.producer
-            inputs = list(
-                dict.fromkeys(x for x in inner.operands + outer.operands if x is not value)
-            )
-            first, second = inner.attributes["formula"], outer.attributes["formula"]
-            size = len(first.operations) + len(second.operations)
-            if (
-                len(inputs) > MAX_INPUTS
-                or size > MAX_OPERATIONS
-                or _is_smaller(value, outer.outputs[0])
-            ):
-                continue
-            places = {x: index for index, x in enumerate(inputs)}
-            start = len(inputs) + len(first.operations)
-            operations = _renumbered(first, [places[x] for x in inner.operands], len(inputs))
-            operations += _renumbered(
-                second, [places.get(x, start - 1) for x in outer.operands], start
-            )
-            return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), operations))
+    for value in edit.root.operands:
+        is_private_formula = next(edit.peel(fused.Formula(), value), None) is not None
+        if not is_private_formula or _is_smaller(value, edit.result):
+            continue
+        if merged := _merged(edit, producer_of(value), edit.root):
+            return merged
     return None
+
+
+def _merged(edit: Editor, inner: Node, outer: Node) -> Value | None:
+    first, second = inner.attributes["formula"], outer.attributes["formula"]
+    operands = inner.operands + outer.operands
+    inputs = list(dict.fromkeys(x for x in operands if x.producer is not inner))
+    if len(inputs) > MAX_INPUTS or len(first.operations + second.operations) > MAX_OPERATIONS:
+        return None
+    start = len(inputs) + len(first.operations)
+    places = {x: index for index, x in enumerate(inputs)} | {inner.outputs[0]: start - 1}
+    operations = (
+        *_renumbered(first, [places[x] for x in inner.operands], len(inputs)),
+        *_renumbered(second, [places[x] for x in outer.operands], start),
+    )
+    return edit.fuse("Formula", *inputs, formula=Formula(len(inputs), operations))
 
 
 def _is_smaller(part: Value, whole: Value) -> bool:

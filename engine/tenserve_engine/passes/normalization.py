@@ -1,10 +1,8 @@
-"""Finds LayerNorm and RMSNorm, whole or spelled out, and makes each one Normalize."""
-
-from typing import Any
+"""Finds LayerNorm, RMSNorm and GroupNorm, whole or spelled out, and makes each one node."""
 
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
-from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number
+from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 
@@ -24,7 +22,7 @@ def _inverse(x: Pattern) -> Pattern:
 def _reduced_axis(edit: Editor, mean: Value) -> int | None:
     """The one axis that a mean runs over, if it keeps it."""
     rank, attributes, given = mean.rank, edit.attributes(mean), input_of(mean, 1)
-    if mean.producer and mean.producer.op_type == "GlobalAveragePool":
+    if producer_of(mean).op_type == "GlobalAveragePool":
         return 2 if rank == 3 else None
     axes = attributes.get("axes") if given is None else given.constant
     if not rank or axes is None or len(axes) != 1 or not attributes["keepdims"]:
@@ -62,9 +60,11 @@ def _divided_by_deviation(x: Pattern) -> Pattern:
     return ops.Div(x, deviation) | ops.Mul(x, _inverse(deviation))
 
 
-spelled_layer_norm = rule(lambda x: _divided_by_deviation(ops.Sub(x, _mean(x, "mean"))))(
-    _normalized
-)
+def _layer_norm(x: Pattern) -> Pattern:
+    return _divided_by_deviation(ops.Sub(x, _mean(x, "mean")))
+
+
+spelled_layer_norm = rule(_layer_norm)(_normalized)
 spelled_rms_norm = rule(_divided_by_deviation)(_normalized)
 
 
@@ -89,33 +89,26 @@ def _fits_rows(x: Value, *parameters: Value | None) -> bool:
     return is_float32(x) and all(p is None or along_axis(p, x, -1) is not None for p in parameters)
 
 
-@rule(
-    lambda x, scale: ops.any_of(
-        "LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization"
-    )(x, scale)
-)
+_whole = ops.any_of("LayerNormalization", "RMSNormalization", "SimplifiedLayerNormalization")
+_skipping = microsoft.any_of("SkipLayerNormalization", "SkipSimplifiedLayerNormalization")
+
+
+@rule(lambda x, scale: _whole(x, scale))
 def whole_norm(edit: Editor, x: Value, scale: Value) -> Replacement:
-    result = edit.root.outputs[0]
+    result = edit.result
     attributes, bias = edit.attributes(result), input_of(result, 2)
     if not x.rank or attributes["axis"] not in (-1, x.rank - 1) or not _fits_rows(x, scale, bias):
         return None
     centered = edit.root.op_type == "LayerNormalization"
-    return _affine(
-        edit,
-        edit.fuse("Normalize", x, epsilon=attributes["epsilon"], centered=centered),
-        scale,
-        bias,
-    )
+    rows = edit.fuse("Normalize", x, epsilon=attributes["epsilon"], centered=centered)
+    return _affine(edit, rows, scale, bias)
 
 
-@rule(
-    lambda x, skip, scale: microsoft.any_of(
-        "SkipLayerNormalization", "SkipSimplifiedLayerNormalization"
-    )(x, skip, scale)
-)
+@rule(lambda x, skip, scale: _skipping(x, skip, scale))
 def norm_with_skip(edit: Editor, x: Value, skip: Value, scale: Value) -> Replacement:
-    result, centered = edit.root.outputs[0], edit.root.op_type == "SkipLayerNormalization"
-    bias, input_bias = input_of(result, 3) if centered else None, input_of(result, 3 + centered)
+    result, centered = edit.result, edit.root.op_type == "SkipLayerNormalization"
+    bias = input_of(result, 3) if centered else None
+    input_bias = input_of(result, 4 if centered else 3)
     if not _fits_rows(x, scale, bias, input_bias):
         return None
     total = edit.add("Add", edit.add("Add", x, input_bias) if input_bias else x, skip)
@@ -132,8 +125,55 @@ def absorb_affine(edit: Editor, x: Value, rows: Value, constant: Value) -> Repla
     is_scale = edit.root.op_type == "Mul"
     if vector is None or bias or (is_scale and scale):
         return None
-    parameters: list[Any] = [Value.of(vector)] if is_scale else [scale, Value.of(vector)]
+    parameters = (Value.of(vector), None) if is_scale else (scale, Value.of(vector))
     return edit.fuse("Normalize", x, *parameters, **edit.attributes(rows))
+
+
+def _group_norm(x: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
+    return ops.Reshape(ops.InstanceNormalization(ops.Reshape(x), scale, bias).named("grouped"))
+
+
+@rule(_group_norm)
+def spelled_group_norm(
+    edit: Editor, x: Value, scale: Value, bias: Value, grouped: Value
+) -> Replacement:
+    """The reshapes around it would force channels-last memory to be copied there and back."""
+    if not x.shape or x.shape != edit.result.shape or not is_float32(x, scale, bias):
+        return None
+    if not grouped.shape or grouped.shape[0] != x.shape[0]:
+        return None
+    channels, groups = x.shape[1], grouped.shape[1]
+    if not isinstance(channels, int) or not isinstance(groups, int) or channels % groups:
+        return None
+    parameters = []
+    for parameter in scale, bias:
+        if parameter.constant is None or parameter.shape != (groups,):
+            return None
+        parameters.append(Value.of(parameter.constant.repeat(channels // groups)))
+    epsilon = edit.attributes(grouped)["epsilon"]
+    return edit.add("GroupNormalization", x, *parameters, num_groups=groups, epsilon=epsilon)
+
+
+def _after_group_norm(x: Pattern, scale: Pattern, bias: Pattern, constant: Pattern) -> Pattern:
+    normalized = ops.GroupNormalization(x, scale, bias).named("normalized")
+    return ops.any_of("Mul", "Add")(normalized, constant)
+
+
+@rule(_after_group_norm)
+def absorb_channel_affine(
+    edit: Editor, x: Value, scale: Value, bias: Value, normalized: Value, constant: Value
+) -> Replacement:
+    vector, node = along_axis(constant, normalized, 1), producer_of(normalized)
+    if vector is None or scale.constant is None or bias.constant is None:
+        return None
+    # Before opset 21 they have an element for each group.
+    if node.version < 21 or not scale.shape == bias.shape == vector.shape:
+        return None
+    if edit.root.op_type == "Mul":
+        arrays = scale.constant * vector, bias.constant * vector
+    else:
+        arrays = scale.constant, bias.constant + vector
+    return edit.add("GroupNormalization", x, *map(Value.of, arrays), **node.attributes)
 
 
 RULES = [
@@ -143,4 +183,6 @@ RULES = [
     whole_norm,
     norm_with_skip,
     absorb_affine,
+    spelled_group_norm,
+    absorb_channel_affine,
 ]

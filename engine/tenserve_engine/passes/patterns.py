@@ -39,19 +39,25 @@ class Pattern:
         return self.kinds.union(*(choice.root_kinds() for choice in self.choices))
 
     def matches(self, value: Value | None, bound: Bindings) -> Iterator[Bindings]:
-        if value is None or self in bound:
-            if value is not None and bound[self] is value:
+        if value is None:
+            return
+        if self in bound:
+            if bound[self] is value:
                 yield bound
             return
         bound, node = bound | {self: value}, value.producer
-        for choice in self.choices:
-            yield from choice.matches(value, bound)
-        if not self.kinds and not self.choices:
+        if self.choices:
+            for choice in self.choices:
+                yield from choice.matches(value, bound)
+        elif not self.kinds:
             yield bound
-        elif node and kind_of(node) in self.kinds and node.outputs[0] is value:
-            orders = [node.inputs, node.inputs[::-1]][: 1 + (kind_of(node) in _COMMUTATIVE)]
-            for inputs in orders if len(node.inputs) >= len(self.operands) else ():
-                yield from _match_all(self.operands, inputs, bound)
+        elif node and self._describes(node) and node.outputs[0] is value:
+            yield from _match_all(self.operands, node.inputs, bound)
+            if kind_of(node) in _COMMUTATIVE:
+                yield from _match_all(self.operands, node.inputs[::-1], bound)
+
+    def _describes(self, node: Node) -> bool:
+        return kind_of(node) in self.kinds and len(node.inputs) >= len(self.operands)
 
 
 def _match_all(

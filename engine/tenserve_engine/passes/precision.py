@@ -5,7 +5,7 @@ import numpy as np
 from tenserve_engine.ir import Value
 from tenserve_engine.ir.dtypes import FLOAT32, to_code
 from tenserve_engine.ops.fused.formula import STANDARD_OPERATIONS
-from tenserve_engine.ops.registry import MICROSOFT
+from tenserve_engine.ops.registry import FUSED, MICROSOFT
 from tenserve_engine.passes.patterns import kind_of, ops
 from tenserve_engine.passes.queries import input_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
@@ -30,7 +30,8 @@ _MOVEMENT = {
 
 
 def _wide_source(value: Value) -> Value | None:
-    return input_of(value, 0) if value.producer and value.producer.op_type == "Narrow" else None
+    is_rounded = value.producer and kind_of(value.producer) == (FUSED, "Narrow")
+    return input_of(value, 0) if is_rounded else None
 
 
 def _widened(edit: Editor, value: Value | None) -> Value | None:
@@ -55,7 +56,7 @@ def _compute_wide(edit: Editor) -> Replacement:
 
 @rule(lambda x: ops.Cast(x))
 def skip_rounding(edit: Editor, x: Value) -> Replacement:
-    return _wide_source(x) if edit.root.outputs[0].dtype == FLOAT32 else None
+    return _wide_source(x) if edit.result.dtype == FLOAT32 else None
 
 
 @rule(lambda x: ops.IsNaN(x))

@@ -5,11 +5,17 @@ from typing import Any
 import numpy as np
 
 from tenserve_engine.ir import Array, Value
-from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
-from tenserve_engine.passes.queries import along_axis, input_of, is_float32, may_equal, number
+from tenserve_engine.passes.patterns import Pattern, fused, ops
+from tenserve_engine.passes.queries import (
+    along_axis,
+    input_of,
+    is_float32,
+    may_equal,
+    number,
+    producer_of,
+)
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
-_BYTES = np.dtype(np.uint8), np.dtype(np.int8)
 # The position of each fused product's bias. Its residual comes next.
 _BIAS = {"Linear": 2, "IntegerLinear": 5, "Conv": 2, "ConvTranspose": 2}
 
@@ -20,29 +26,26 @@ def any_product() -> Pattern:
 
 def changed(edit: Editor, product: Value, inputs: dict[int, Value], **attributes: Any) -> Value:
     """A copy of a fused product with some inputs and attributes replaced."""
-    node = product.producer
-    assert node is not None
+    node = producer_of(product)
     positions = range(_BIAS[node.op_type] + 2)
     operands = (inputs.get(position) or input_of(product, position) for position in positions)
     return edit.fuse(node.op_type, *operands, **node.attributes | attributes)
 
 
-def _is_matrix(value: Value) -> bool:
-    return value.constant is not None and value.rank == 2
-
-
 @rule(lambda x, weight: ops.MatMul(x, weight))
 def matmul_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
-    return edit.fuse("Linear", x, weight) if _is_matrix(weight) and is_float32(x, weight) else None
+    if weight.constant is None or weight.rank != 2 or not is_float32(x, weight):
+        return None
+    return edit.fuse("Linear", x, weight)
 
 
 @rule(lambda x, weight: ops.Gemm(x, weight))
 def gemm_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
-    result = edit.root.outputs[0]
+    result = edit.result
     attributes, bias = edit.attributes(result), input_of(result, 2)
     if weight.constant is None or (x.rank, weight.rank) != (2, 2) or not is_float32(x, weight):
         return None
-    vector = bias and along_axis(bias, result, -1)
+    vector = along_axis(bias, result, -1) if bias else None
     if (bias and vector is None) or attributes["alpha"] != 1:
         return None
     return edit.fuse(
@@ -55,7 +58,7 @@ def gemm_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
 
 @rule(lambda x, weight: ops.any_of("Conv", "ConvTranspose")(x, weight))
 def convolution_to_fused(edit: Editor, x: Value, weight: Value) -> Replacement:
-    result = edit.root.outputs[0]
+    result = edit.result
     bias = input_of(result, 2)
     if weight.constant is None or not result.shape or not is_float32(x, weight, bias):
         return None
@@ -64,69 +67,34 @@ def convolution_to_fused(edit: Editor, x: Value, weight: Value) -> Replacement:
     return edit.fuse(edit.root.op_type, x, weight, bias, **edit.attributes(result))
 
 
-@rule(lambda x: microsoft.MatMulNBits(x))
-def block_quantized_to_linear(edit: Editor, x: Value) -> Replacement:
-    result = edit.root.outputs[0]
-    parts, bias = [input_of(result, position) for position in range(1, 5)], input_of(result, 5)
-    if not is_float32(x, bias) or any(part and part.constant is None for part in parts):
-        return None
-    operator: Any = edit.operators[edit.root].bind(edit.root)
-    try:
-        weight = operator.weights(*(part and part.constant for part in parts)).dequantized(
-            slice(None)
-        )
-    except ValueError:
-        return None
-    product = edit.fuse("Linear", x, Value.of(weight.T))
-    return edit.add("Add", product, bias) if bias else product
-
-
-@rule(lambda x, weight, scale: ops.Mul(ops.Cast(ops.MatMulInteger(x, weight).named("sums")), scale))
-def fuse_integer_linear(
-    edit: Editor, x: Value, weight: Value, sums: Value, scale: Value
-) -> Replacement:
-    x_zero, weight_zero = input_of(sums, 2), input_of(sums, 3)
-    if not weight.shape or not _is_matrix(weight) or not is_float32(scale) or not x.rank:
-        return None
-    shapes = (), (1,), weight.shape[1:]
-    if x.dtype not in _BYTES or weight.dtype not in _BYTES or scale.shape not in shapes:
-        return None
-    if (x_zero and x_zero.shape not in shapes[:2]) or (
-        weight_zero and weight_zero.shape not in shapes
-    ):
-        return None
-    return edit.fuse("IntegerLinear", x, weight, x_zero, weight_zero, scale)
-
-
 @rule(lambda x, scale, bias, mean, variance: ops.BatchNormalization(x, scale, bias, mean, variance))
 def batch_norm_to_affine(edit: Editor, x: Value, **parameters: Value) -> Replacement:
-    attributes = edit.attributes(edit.root.outputs[0])
+    attributes = edit.attributes(edit.result)
     if len(edit.root.outputs) > 1 or attributes.get("training_mode") or not x.shape:
         return None
     arrays = {name: p.constant for name, p in parameters.items() if p.constant is not None}
-    if (
-        len(arrays) < 4
-        or not is_float32(x)
-        or any(a.shape != x.shape[1:2] for a in arrays.values())
-    ):
+    if len(arrays) < len(parameters) or not is_float32(x):
+        return None
+    if any(array.shape != x.shape[1:2] for array in arrays.values()):
         return None
     scale = arrays["scale"] / np.sqrt(arrays["variance"].astype(np.float64) + attributes["epsilon"])
     shift = arrays["bias"] - arrays["mean"] * scale
-    factor, term = (
-        a.astype(np.float32).reshape(-1, *[1] * (len(x.shape) - 2)) for a in (scale, shift)
-    )
+    per_channel = -1, *[1] * (len(x.shape) - 2)
+    factor, term = (array.astype(np.float32).reshape(per_channel) for array in (scale, shift))
+    if not np.isfinite([factor, term]).all():
+        return None
     return edit.add("Add", edit.add("Mul", x, Value.of(factor)), Value.of(term))
 
 
 def _open_bias(edit: Editor, product: Value) -> int | None:
     """The position of the bias, if nothing comes after it yet."""
-    position = _BIAS[product.producer.op_type] if product.producer else 0
+    position = _BIAS[producer_of(product).op_type]
     closed = input_of(product, position + 1) or edit.attributes(product)["activation"]
     return None if closed else position
 
 
 def _per_channel(product: Value, constant: Value) -> Array | None:
-    is_linear = product.producer is not None and product.producer.op_type.endswith("Linear")
+    is_linear = producer_of(product).op_type.endswith("Linear")
     return along_axis(constant, product, -1 if is_linear else 1)
 
 
@@ -156,7 +124,7 @@ def absorb_scale(edit: Editor, product: Value, constant: Value) -> Replacement:
     # A shared weight would be stored twice.
     if edit.readers(weight) > 1:
         return None
-    axis = 0 if product.producer and product.producer.op_type == "Conv" else 1
+    axis = 0 if producer_of(product).op_type == "Conv" else 1
     if weight.constant.shape[axis] != len(factor):
         return None
     scaled = weight.constant * factor.reshape(-1, *[1] * (weight.constant.ndim - axis - 1))
@@ -169,9 +137,7 @@ def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacemen
     position, ours, theirs = _open_bias(edit, product), product.shape, residual.shape
     if position is None or not ours or not may_equal(ours, theirs or ()) or residual is product:
         return None
-    if not is_float32(residual) or (
-        product.producer and product.producer.op_type == "ConvTranspose"
-    ):
+    if not is_float32(residual) or producer_of(product).op_type == "ConvTranspose":
         return None
     return changed(edit, product, {position + 1: residual})
 
@@ -179,7 +145,7 @@ def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacemen
 @rule(lambda x: ops.Reshape(fused.Linear(ops.Reshape(x).named("rows")).named("product")))
 def skip_flattening(edit: Editor, x: Value, rows: Value, product: Value) -> Replacement:
     """Gemm wants a matrix, but Linear takes any rank."""
-    result = edit.root.outputs[0].shape
+    result = edit.result.shape
     if not x.shape or not rows.shape or not product.shape or not _open_bias(edit, product):
         return None
     if x.shape[-1] != rows.shape[-1] or result != (*x.shape[:-1], product.shape[-1]):
@@ -189,19 +155,16 @@ def skip_flattening(edit: Editor, x: Value, rows: Value, product: Value) -> Repl
 
 @rule(lambda x: fused.Conv(ops.Pad(x).named("padded")))
 def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
-    result, rank = edit.root.outputs[0], x.rank
+    result, rank = edit.result, x.rank
     padding, own = edit.attributes(padded), edit.attributes(result)
     amounts, value = input_of(padded, 1), input_of(padded, 2)
     pads = padding.get("pads") if amounts is None else amounts.constant
     if pads is None or not rank or len(pads) != 2 * rank or input_of(padded, 3):
         return None
     before, after = np.reshape(pads, (2, rank))
-    zeros = (
-        padding["mode"] == "constant"
-        and not padding.get("value")
-        and (not value or number(value) == 0)
-    )
-    if not zeros or min(pads) < 0 or before[:2].any() or after[:2].any():
+    if padding["mode"] != "constant" or padding.get("value") or (value and number(value) != 0):
+        return None
+    if min(pads) < 0 or before[:2].any() or after[:2].any():
         return None
     if own["auto_pad"] != "NOTSET" or len(own["pads"]) not in (0, 2 * rank - 4):
         return None
@@ -212,8 +175,6 @@ def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
 LOWERING = [matmul_to_linear, gemm_to_linear, convolution_to_fused]
 RULES = [
     *LOWERING,
-    block_quantized_to_linear,
-    fuse_integer_linear,
     batch_norm_to_affine,
     absorb_bias,
     absorb_scale,

@@ -4,12 +4,18 @@ import math
 
 import numpy as np
 
-from tenserve_engine.ir import Array, Expr, Shape, Value
+from tenserve_engine.ir import Array, Expr, Node, Shape, Value
 from tenserve_engine.ir.dtypes import FLOAT32
 
 
 def is_float32(*values: Value | None) -> bool:
     return all(value is None or value.dtype == FLOAT32 for value in values)
+
+
+def producer_of(value: Value) -> Node:
+    """For a value that a pattern has matched as the output of a node."""
+    assert value.producer is not None
+    return value.producer
 
 
 def input_of(value: Value, position: int) -> Value | None:
@@ -40,15 +46,11 @@ def along_axis(value: Value, tensor: Value, axis: int) -> Array | None:
         return None
     size = shape[axis]
     aligned = (1,) * (len(shape) - constant.ndim) + constant.shape
-    if (
-        not isinstance(size, int)
-        or constant.size != aligned[axis]
-        or aligned[axis] not in (1, size)
-    ):
+    if not isinstance(size, int) or aligned[axis] not in (1, size):
         return None
-    return (
-        np.array(np.broadcast_to(constant.ravel(), size)) if np.isfinite(constant).all() else None
-    )
+    if constant.size != aligned[axis] or not np.isfinite(constant).all():
+        return None
+    return np.array(np.broadcast_to(constant.ravel(), size))
 
 
 def may_equal(a: Shape, b: Shape) -> bool:

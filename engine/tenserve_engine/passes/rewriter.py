@@ -8,11 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-from tenserve_engine.analysis.shapes import infer_node
+from tenserve_engine.analysis.shapes import RULE_FAILURES, infer_node
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.registry import FUSED, NEWEST
 from tenserve_engine.passes.patterns import Kind, Pattern, kind_of
+from tenserve_engine.passes.queries import producer_of
 
 Replacement: TypeAlias = Value | Sequence[Value | None] | None
 """What takes the place of a node's outputs, or None to decline. Unread ones need nothing."""
@@ -35,8 +36,8 @@ def rule(build: Callable[..., Pattern]) -> Callable[[Callable[..., Replacement]]
 
     def declare(function: Callable[..., Replacement]) -> Rule:
         def apply(edit: Editor) -> Replacement:
-            for values in edit.match(pattern, edit.root.outputs[0]):
-                if (replacement := edit.attempt(function, values)) is not None:
+            for values in edit.match(pattern, edit.result):
+                if (replacement := edit.attempt(function, **values)) is not None:
                     return replacement
             return None
 
@@ -54,11 +55,17 @@ class Editor:
     def __init__(self, graph: Graph, operators: Registry) -> None:
         self.graph, self.operators = graph, operators
         self._exit = Node("", list(graph.outputs), [])
-        self._readers: defaultdict[Value, dict[Node, None]] = defaultdict(dict)
+        self._readers: defaultdict[Value, dict[Node, list[int]]] = defaultdict(dict)
+        """The nodes that read each value, and where among their inputs and then captures."""
         self._live: set[Node] = set()
         self._added: list[Node] = []
         for node in (*graph.nodes_needed_for(graph.outputs), self._exit):
             self._link(node)
+
+    @property
+    def result(self) -> Value:
+        """The root's first output."""
+        return self.root.outputs[0]
 
     def readers(self, value: Value) -> int:
         """How many nodes read it; being an output of the graph counts as one."""
@@ -69,8 +76,8 @@ class Editor:
 
     def attributes(self, value: Value) -> dict[str, Any]:
         """Those of the node that produces `value`, with defaults."""
-        assert value.producer is not None
-        return self.operators[value.producer].defaults | value.producer.attributes
+        node = producer_of(value)
+        return self.operators[node].defaults | node.attributes
 
     def match(self, pattern: Pattern, value: Value) -> Iterator[dict[str, Value]]:
         for bound in pattern.matches(value, {}):
@@ -117,11 +124,13 @@ class Editor:
         self._added += subgraph.nodes
         return [outer.get(value, value) for value in subgraph.outputs]
 
-    def attempt(
-        self, function: Callable[..., Replacement], values: dict[str, Value]
-    ) -> Replacement:
+    def attempt(self, function: Callable[..., Replacement], /, **values: Value) -> Replacement:
+        """A rule that fails on a node declines it: its operator will say what is wrong."""
         self._added.clear()
-        return function(self, **values)
+        try:
+            return function(self, **values)
+        except RULE_FAILURES:
+            return None
 
     def sweep(self, rules: Sequence[Rule], *, infers: bool = False) -> None:
         """With `infers`, types follow the changes; without, replacements inherit them."""
@@ -136,7 +145,7 @@ class Editor:
             if (kind := kind_of(node)) not in by_kind:
                 by_kind[kind] = [r for r in rules if r.kinds is None or kind in r.kinds]
             for candidate in by_kind[kind]:
-                replacement = self.attempt(candidate.apply, {})
+                replacement = self.attempt(candidate.apply)
                 if replacement is not None and self._replace(replacement):
                     pending.extendleft(reversed(self._added))
                     break
@@ -155,13 +164,12 @@ class Editor:
             self._link(node)
         for old, new in changes.items():
             if new.producer in added:
-                new.name, new.type = old.name, old.type if old.shape is not None else new.type
-            for reader in self._readers.pop(old, ()):
-                _substitute(reader, {old: new})
-                self._readers[new][reader] = None
-        inlined = bool(root.subgraphs)
+                new.name = old.name
+                if old.shape is not None:
+                    new.type = old.type
+            self._redirect(old, new)
         removed = self._remove_unread([root, *self._added])
-        if self._added and not inlined:
+        if self._added and not root.subgraphs:
             # The last new node answers for all that it replaced, but for shape arithmetic.
             work = [node for node in removed if node is root or node.outputs[0].elements is None]
             origins = (origin for node in reversed(work) for origin in node.origins)
@@ -170,23 +178,35 @@ class Editor:
 
     def _link(self, node: Node) -> None:
         self._live.add(node)
-        for value in node.operands:
-            self._readers[value][node] = None
+        for position, value in enumerate((*node.inputs, *node.captures)):
+            if value is not None:
+                self._readers[value].setdefault(node, []).append(position)
+
+    def _redirect(self, old: Value, new: Value) -> None:
+        for reader, positions in self._readers.pop(old, {}).items():
+            self._readers[new].setdefault(reader, []).extend(positions)
+            for position in positions:
+                if position < len(reader.inputs):
+                    reader.inputs[position] = new
+                else:
+                    reader.captures[position - len(reader.inputs)] = new
 
     def _remove_unread(self, candidates: list[Node]) -> list[Node]:
         removed, queue = [], deque(candidates)
         while queue:
             node = queue.popleft()
-            if node in self._live and not any(map(self.readers, node.outputs)):
-                self._live.remove(node)
-                removed.append(node)
-                for value in dict.fromkeys(node.operands):
-                    del self._readers[value][node]
-                    if not self._readers[value]:
-                        del self._readers[value]
-                        queue.extend([value.producer] if value.producer else [])
-                # A node and its outputs refer to each other; its weights need not wait for that.
-                node.inputs, node.captures = [], []
+            if node not in self._live or any(map(self.readers, node.outputs)):
+                continue
+            self._live.remove(node)
+            removed.append(node)
+            for value in dict.fromkeys(node.operands):
+                del self._readers[value][node]
+                if not self._readers[value]:
+                    del self._readers[value]
+                    if value.producer:
+                        queue.append(value.producer)
+            # A node and its outputs refer to each other; its weights need not wait for that.
+            node.inputs, node.captures = [], []
         return removed
 
 
@@ -208,5 +228,6 @@ def settle_captures(node: Node) -> None:
             _substitute(inner, constants)
             read.update(inner.operands)
     kept = [i for i in range(len(node.captures)) if any(g.captures[i] in read for g in graphs)]
-    for owner in (node, *graphs):
-        owner.captures = [owner.captures[index] for index in kept]  # type: ignore[attr-defined]
+    node.captures = [node.captures[index] for index in kept]
+    for graph in graphs:
+        graph.captures = [graph.captures[index] for index in kept]

@@ -1,64 +1,18 @@
-"""Removes work: folds constants, evaluates shape arithmetic, and shares what is computed twice."""
+"""Removes work: shape arithmetic, what is computed twice, and what changes nothing."""
 
-import contextvars
 from collections.abc import Hashable
 from typing import Any
 
 import numpy as np
 
 from tenserve_engine.analysis.shapes import MAX_TRACKED_ELEMENTS
-from tenserve_engine.ir import Node, Value, dims
+from tenserve_engine.ir import Graph, Node, Value, dims
 from tenserve_engine.ir.dtypes import STRING, to_code
-from tenserve_engine.ops.budget import memory_limit
+from tenserve_engine.ops import Registry
+from tenserve_engine.passes.folding import Folding
 from tenserve_engine.passes.patterns import ops
 from tenserve_engine.passes.queries import input_of, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
-
-# Dequantized weights are four times the size of their source. All else that grows shares a budget.
-_FREE_GROWTH = 4
-_LARGEST_NEW_CONSTANT = 4 * 2**20
-_GROWTH_BUDGET = 128 * 2**20
-
-
-class Folding:
-    def __init__(self) -> None:
-        self._budget = _GROWTH_BUDGET
-
-    def __call__(self, edit: Editor) -> Replacement:
-        node, operator = edit.root, edit.operators[edit.root]
-        known = [value.elements for value in node.outputs]
-        if all(elements is not None and elements.dtype != object for elements in known):
-            return [Value.of(elements) for elements in known if elements is not None]
-        if operator.random or node.subgraphs or any(v.constant is None for v in node.operands):
-            return None
-        source = sum(value.constant.nbytes for value in node.operands if value.constant is not None)
-        limit = _FREE_GROWTH * source + min(_LARGEST_NEW_CONSTANT, self._budget)
-        if sum(map(_predicted_bytes, node.outputs)) > limit:
-            return None
-        context = contextvars.copy_context()
-        context.run(memory_limit.set, limit)
-        try:
-            results = context.run(operator.bind(node), *(v and v.constant for v in node.inputs))
-        except Exception:
-            return None  # If the node ever runs, that is the time to report it.
-        results = results if isinstance(results, tuple) else (results,)
-        if not all(isinstance(result, np.ndarray | np.generic) for result in results):
-            return None
-        size = sum(result.nbytes for result in results)
-        # A chain of nodes that each double a constant must run out of budget too.
-        narrow = any(value.dtype and value.dtype.itemsize < 4 for value in node.operands[:1])
-        growth = max(
-            0, size - source * (_FREE_GROWTH if narrow and results[0].itemsize == 4 else 1)
-        )
-        if growth > self._budget:
-            return None
-        self._budget -= growth
-        return [Value.of(np.asarray(result)) for result in results]
-
-
-def _predicted_bytes(value: Value) -> int:
-    size = dims.product(value.shape or ())
-    return size * (value.dtype.itemsize if value.dtype else 8) if isinstance(size, int) else 0
 
 
 class ShapeArithmetic:
@@ -76,14 +30,15 @@ class ShapeArithmetic:
             return None
         elements = tuple(e if isinstance(e, dims.Expr) else int(e) for e in result.elements.flat)
         symbols = sorted(dims.symbols_of(*elements), key=lambda symbol: symbol.serial)
-        if not symbols or not all(
-            s in self._places and edit.exists(self._places[s][0]) for s in symbols
-        ):
+        if not symbols or not all(symbol in self._places for symbol in symbols):
+            return None
+        tensors, axes = zip(*(self._places[symbol] for symbol in symbols), strict=True)
+        if not all(map(edit.exists, tensors)):
             return None
         return edit.fuse(
             "Dimensions",
-            *(self._places[symbol][0] for symbol in symbols),
-            sources=tuple((symbol, self._places[symbol][1]) for symbol in symbols),
+            *tensors,
+            sources=tuple(zip(symbols, axes, strict=True)),
             elements=elements,
             shape=result.elements.shape,
             dtype=result.dtype,
@@ -118,6 +73,8 @@ def _key(item: Any) -> Hashable:
     """Small arrays are equal by content and large ones by identity."""
     array = item.constant if isinstance(item, Value) else item
     if not isinstance(array, np.ndarray):
+        if isinstance(item, tuple):
+            return tuple(map(_key, item))
         return repr(item) if isinstance(item, float) else item
     if array.size > MAX_TRACKED_ELEMENTS or array.dtype == STRING:
         return item if isinstance(item, Value) else id(item)
@@ -128,9 +85,8 @@ def _key(item: Any) -> Hashable:
 def take_known_branch(edit: Editor, condition: Value) -> Replacement:
     if condition.constant is None or condition.constant.size != 1:
         return None
-    return edit.inline(
-        edit.root.subgraphs["then_branch" if condition.constant.item() else "else_branch"]
-    )
+    branch = "then_branch" if condition.constant.item() else "else_branch"
+    return edit.inline(edit.root.subgraphs[branch])
 
 
 @rule(lambda x: ops.Identity(x))
@@ -141,8 +97,9 @@ def drop_identity(edit: Editor, x: Value) -> Replacement:
 @rule(lambda x: ops.any_of("Cast", "CastLike")(x))
 def drop_cast_to_same_type(edit: Editor, x: Value) -> Replacement:
     # Casts to the narrowest floats saturate infinities, even from the same type.
-    same = x.dtype is not None and x.dtype == edit.root.outputs[0].dtype
-    return x if same and x.dtype is not None and "float8" not in x.dtype.name else None
+    if x.dtype is None or "float8" in x.dtype.name:
+        return None
+    return x if x.dtype == edit.result.dtype else None
 
 
 @rule(lambda x, like: ops.CastLike(x, like))
@@ -155,17 +112,15 @@ def cast_to_known_type(edit: Editor, x: Value, like: Value) -> Replacement:
 
 @rule(lambda x: ops.Dropout(x))
 def drop_dropout(edit: Editor, x: Value) -> Replacement:
-    training = input_of(edit.root.outputs[0], 2)
-    return (
-        x
-        if training is None or (training.constant is not None and not training.constant.any())
-        else None
-    )
+    training = input_of(edit.result, 2)
+    if training is not None and (training.constant is None or training.constant.any()):
+        return None
+    return x
 
 
 @rule(lambda x: ops.any_of("Reshape", "Expand", "Flatten", "Slice", "Tile")(x))
 def drop_change_to_same_shape(edit: Editor, x: Value) -> Replacement:
-    result = edit.root.outputs[0]
+    result = edit.result
     steps = input_of(result, 4)
     forward = steps is None or (steps.constant is not None and (steps.constant > 0).all())
     # A shape that arrives at run time may be one that the operator must refuse.
@@ -178,17 +133,22 @@ def drop_scaling_by_one(edit: Editor, x: Value, one: Value) -> Replacement:
     return x if number(one, x) == 1 else None
 
 
-def simplifications(sources: list[Value], folding: Folding) -> list[Rule]:
-    """The rules for one graph, whose inputs and captures are `sources`."""
+_IDENTITIES = [
+    take_known_branch,
+    drop_identity,
+    drop_cast_to_same_type,
+    cast_to_known_type,
+    drop_dropout,
+    drop_change_to_same_shape,
+    drop_scaling_by_one,
+]
+
+
+def simplifications(graph: Graph, operators: Registry, folding: Folding) -> list[Rule]:
+    """The rules for one sweep of one graph. Those that know an operator by name must trust it."""
     return [
         Rule(None, folding),
-        Rule(None, ShapeArithmetic(sources)),
-        take_known_branch,
-        drop_identity,
-        drop_cast_to_same_type,
-        cast_to_known_type,
-        drop_dropout,
-        drop_change_to_same_shape,
-        drop_scaling_by_one,
+        Rule(None, ShapeArithmetic(graph.inputs + graph.captures)),
+        *([] if operators.replaces_built_ins else _IDENTITIES),
         Rule(None, Sharing()),
     ]

@@ -25,7 +25,7 @@ def _scalar(number: float) -> Value:
 
 
 def _inputs(edit: Editor, *positions: int) -> list[Value | None]:
-    return [input_of(edit.root.outputs[0], position) for position in positions]
+    return [input_of(edit.result, position) for position in positions]
 
 
 def _plus(edit: Editor, x: Value, term: Value | None) -> Value:
@@ -46,7 +46,7 @@ def _activated(edit: Editor, x: Value, name: str, parameters: tuple[float, ...])
 
 @rule(lambda x, weight: microsoft.FusedConv(x, weight))
 def fused_convolution(edit: Editor, x: Value, weight: Value) -> Replacement:
-    attributes, (bias, residual) = edit.attributes(edit.root.outputs[0]), _inputs(edit, 2, 3)
+    attributes, (bias, residual) = edit.attributes(edit.result), _inputs(edit, 2, 3)
     name, parameters = attributes.pop("activation"), attributes.pop("activation_params")
     if not is_float32(x, weight, bias, residual):
         return None
@@ -56,7 +56,7 @@ def fused_convolution(edit: Editor, x: Value, weight: Value) -> Replacement:
 
 @rule(lambda a, b: microsoft.FusedGemm(a, b))
 def fused_gemm(edit: Editor, a: Value, b: Value) -> Replacement:
-    attributes = edit.attributes(edit.root.outputs[0])
+    attributes = edit.attributes(edit.result)
     listed = (attributes.pop(f"activation_{name}") for name in ("alpha", "beta", "gamma"))
     parameters, name = tuple(x for x in listed if x is not None), attributes.pop("activation")
     y = edit.add("Gemm", a, b, *_inputs(edit, 2), **attributes)
@@ -65,7 +65,7 @@ def fused_gemm(edit: Editor, a: Value, b: Value) -> Replacement:
 
 @rule(lambda a, b: microsoft.FusedMatMul(a, b))
 def fused_matmul(edit: Editor, a: Value, b: Value) -> Replacement:
-    attributes = edit.attributes(edit.root.outputs[0])
+    attributes = edit.attributes(edit.result)
     if attributes["transBatchA"] or attributes["transBatchB"] or not is_float32(a, b):
         return None
     factors = []
@@ -82,16 +82,13 @@ def _rescaled_product(edit: Editor, *operands: Value | None) -> Value | None:
     if not (x and weight and weight.shape and x_scale and weight_scale):
         return None
     per_column = weight_scale.shape in ((), (1,), weight.shape[-1:]) and _is_row(bias, weight)
-    if (
-        x_scale.shape not in ((), (1,))
-        or not per_column
-        or not is_float32(x_scale, weight_scale, bias)
-    ):
+    if not per_column or x_scale.shape not in ((), (1,)):
         return None
-    sums = edit.add(
-        "Cast", edit.add("MatMulInteger", x, weight, x_zero, weight_zero), to=to_code(FLOAT32)
-    )
-    return _plus(edit, edit.add("Mul", sums, edit.add("Mul", x_scale, weight_scale)), bias)
+    if not is_float32(x_scale, weight_scale, bias):
+        return None
+    sums = edit.add("MatMulInteger", x, weight, x_zero, weight_zero)
+    floats = edit.add("Cast", sums, to=to_code(FLOAT32))
+    return _plus(edit, edit.add("Mul", floats, edit.add("Mul", x_scale, weight_scale)), bias)
 
 
 @rule(lambda: microsoft.MatMulIntegerToFloat())
@@ -110,7 +107,7 @@ def dynamic_integer_product(edit: Editor, x: Value, weight: Value, scale: Value)
 def _self_attention(
     edit: Editor, projected: Value | None, mask: Value | None, bias: Value | None
 ) -> Value | None:
-    attributes = edit.attributes(edit.root.outputs[0])
+    attributes = edit.attributes(edit.result)
     width = projected.shape[-1] if projected and projected.shape and projected.rank == 3 else None
     if not isinstance(width, int) or len(edit.root.outputs) > 1:
         return None
@@ -127,9 +124,8 @@ def projected_attention(edit: Editor, x: Value, weight: Value) -> Replacement:
     bias, mask, past, attention_bias = _inputs(edit, 2, 3, 4, 5)
     if past or weight.rank != 2 or not _is_row(bias, weight) or not is_float32(x, weight, bias):
         return None
-    return _self_attention(
-        edit, _plus(edit, edit.add("MatMul", x, weight), bias), mask, attention_bias
-    )
+    projected = _plus(edit, edit.add("MatMul", x, weight), bias)
+    return _self_attention(edit, projected, mask, attention_bias)
 
 
 @rule(lambda: microsoft.QAttention())
@@ -141,53 +137,47 @@ def quantized_attention(edit: Editor) -> Replacement:
 
 @rule(lambda query, key, value: microsoft.MultiHeadAttention(query, key, value))
 def multi_head_attention(edit: Editor, query: Value, key: Value, value: Value) -> Replacement:
-    attributes, (bias, mask, added) = edit.attributes(edit.root.outputs[0]), _inputs(edit, 3, 4, 5)
+    attributes, (bias, mask, added) = edit.attributes(edit.result), _inputs(edit, 3, 4, 5)
     heads, causal = attributes["num_heads"], bool(attributes["unidirectional"])
-    shapes = [x.shape or () for x in (query, key, value)]
-    if (
-        bias
-        or len(edit.root.inputs) > 6
-        or len(edit.root.outputs) > 1
-        or set(map(len, shapes)) != {3}
-    ):
-        return None
-    widths = [shape[2] for shape in shapes]
-    depths = [w // heads for w in widths if isinstance(w, int) and w and w % heads == 0]
-    if len(depths) < 3 or not is_float32(query, key, value, added):
-        return None
+    has_cache = len(edit.root.inputs) > 6 or len(edit.root.outputs) > 1
     # With an infinite penalty a row may see no key, and then has a meaning of its own.
-    finite = np.isfinite(attributes["mask_filter_value"]) and not added
-    if (causal and shapes[0][1] != shapes[1][1]) or not finite or (mask and mask.rank != 2):
+    if bias or added or has_cache or not np.isfinite(attributes["mask_filter_value"]):
         return None
-    if mask and not may_equal(mask.shape or (), (shapes[0][0], shapes[1][1])):
+    shapes = [x.shape or () for x in (query, key, value)]
+    if set(map(len, shapes)) != {3} or not is_float32(query, key, value):
         return None
-    if mask and mask.dtype:
+    batches, lengths, widths = zip(*shapes, strict=True)
+    depths = [w // heads for w in widths if isinstance(w, int) and w and w % heads == 0]
+    if len(depths) < 3 or (causal and lengths[0] != lengths[1]):
+        return None
+    penalties = None
+    if mask:
+        if mask.dtype is None or not may_equal(mask.shape or (), (batches[0], lengths[1])):
+            return None
         allowed = edit.add("Greater", mask, Value.of(np.zeros((), mask.dtype)))
-        penalty = edit.add("Where", allowed, _scalar(0), _scalar(attributes["mask_filter_value"]))
-        added = edit.add("Unsqueeze", penalty, integers(1, 2))
+        penalties = edit.add("Where", allowed, _scalar(0), _scalar(attributes["mask_filter_value"]))
+        penalties = edit.add("Unsqueeze", penalties, integers(1, 2))
     orders = (0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)
     split = [
         edit.add("Transpose", edit.add("Reshape", x, integers(0, 0, heads, depth)), perm=order)
         for x, depth, order in zip((query, key, value), depths, orders, strict=True)
     ]
     scale = attributes["scale"] or depths[0] ** -0.5
-    y = edit.fuse("Attention", *split, added, scale=scale, causal=causal)
-    return edit.add(
-        "Reshape", edit.add("Transpose", y, perm=orders[0]), integers(0, 0, heads * depths[2])
-    )
+    attended = edit.fuse("Attention", *split, penalties, scale=scale, causal=causal)
+    by_token = edit.add("Transpose", attended, perm=orders[0])
+    return edit.add("Reshape", by_token, integers(0, 0, widths[2]))
 
 
 @rule(lambda x: microsoft.any_of("Gelu", "BiasGelu", "FastGelu", "QuickGelu")(x))
 def gelu(edit: Editor, x: Value) -> Replacement:
-    result, name = edit.root.outputs[0], edit.root.op_type
+    result, name = edit.result, edit.root.op_type
     bias = input_of(result, 1)
     if not is_float32(x, bias) or not _is_row(bias, x):
         return None
     if name == "QuickGelu":
         return edit.add("Swish", x, alpha=edit.attributes(result)["alpha"])
-    return edit.add(
-        "Gelu", _plus(edit, x, bias), approximate="tanh" if name == "FastGelu" else "none"
-    )
+    approximate = "tanh" if name == "FastGelu" else "none"
+    return edit.add("Gelu", _plus(edit, x, bias), approximate=approximate)
 
 
 RULES = [

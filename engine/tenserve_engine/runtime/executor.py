@@ -8,20 +8,17 @@ from typing import Any, Protocol
 import numpy as np
 
 from tenserve_engine.errors import EngineError, InputError, OperatorError, RunCancelled
-from tenserve_engine.ops.budget import reserve
+from tenserve_engine.runtime.meter import Meter
 from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.program import Program, Step
-
-# Once one output takes this share of the limit, all live values are added up after each step.
-_LARGE_SHARE = 32
 
 Settle = Callable[[], None] | None
 """Finishes the kernels that are queued, in a run that has any."""
 
 
 class Observer(Protocol):
-    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], depth: int) -> None:
-        """Called when a step has stored its outputs. `depth` counts the subgraphs around it."""
+    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
+        """Called when a step has stored its outputs. A `nested` step is in a subgraph."""
 
 
 class Run:
@@ -38,8 +35,10 @@ class Run:
         self.settle, self._replays = settle, replays and not observers
         self._cancelled, self._timeout = options.cancelled, options.timeout
         self._deadline = None if options.timeout is None else time.monotonic() + options.timeout
-        self._limit, self._observers = options.memory_limit, observers
-        self._depth, self._watchful = 0, False
+        self._meter = None if options.memory_limit is None else Meter(options.memory_limit)
+        self._observers = observers
+        self._frames: list[list[Any]] = []
+        """Those of the main graph and of each subgraph in progress."""
 
     def check(self) -> None:
         if self._cancelled is not None and self._cancelled():
@@ -47,19 +46,20 @@ class Run:
         if self._deadline is not None and time.monotonic() > self._deadline:
             raise RunCancelled(f"the run was cancelled at its time limit of {self._timeout:g} s")
 
-    def has_room_for(self, size: int) -> bool:
-        return self._limit is None or (size < self._limit and not self._watchful)
+    def admits(self, size: int) -> bool:
+        return self._meter is None or self._meter.admits(size)
 
     def perform(self, program: Program, frame: list[Any]) -> None:
         """Run all that follows the prologue. Kernels may still be queued afterwards."""
+        self._frames.append(frame)
         for steps, replay in program.stretches:
             if not (replay and self._replays and replay(frame, self)):
                 self.execute(steps, frame)
+        self._frames.pop()
 
     def execute(self, steps: Sequence[Step], frame: list[Any]) -> None:
         check = None if self._cancelled is None and self._deadline is None else self.check
-        limit, observers, ndarray = self._limit, self._observers, np.ndarray
-        settle = self.settle
+        meter, observers, settle = self._meter, self._observers, self.settle
         for step in steps:
             function, fetch, target, others, spent, predict, reads_data, node, _ = step
             if check:
@@ -68,39 +68,39 @@ class Run:
                 settle()
             operands = fetch(frame)
             try:
-                if predict and limit is not None:
-                    reserve(size := predict(operands))
-                    self._watchful |= size * _LARGE_SHARE > limit
+                if predict and meter:
+                    meter.expect(predict(operands))
                 result = function(*operands)
-                if type(result) is ndarray and not others:
+                if type(result) is np.ndarray and not others:
                     frame[target] = result
                 else:
-                    _store(result, (target, *others), frame)
-                if self._watchful:
-                    reserve(_bytes_held(frame))
+                    _store(result, step.targets, frame)
+                if meter and meter.watching:
+                    meter.count([frame[slot] for slot in step.targets], [*self._frames, frame])
             except EngineError:
                 raise
-            except (ValueError, IndexError, OverflowError, MemoryError) as error:
-                raise InputError(f"{node}: {error or 'out of memory'}") from error
+            except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
+                raise InputError(f"{node}: {str(error) or 'out of memory'}") from error
             except Exception as error:
                 raise EngineError(f"{node} failed: {type(error).__name__}: {error}") from error
-            for observer in observers:
-                if settle:
-                    settle()
-                observer(step, operands, frame, self._depth)
+            if observers:
+                self._report(step, operands, frame)
             # Whatever still refers to a buffer keeps it from being reused.
-            operands = result = None  # type: ignore[assignment]
+            del operands, result
             for slot in spent:
                 frame[slot] = None
 
     def call(self, program: Program, inputs: Sequence[Any]) -> list[Any]:
         self.check()
-        frame = program.frame.copy()
-        frame[: len(inputs)] = inputs
-        self._depth += 1
+        frame = program.frame_for(inputs)
         self.perform(program, frame)
-        self._depth -= 1
         return [frame[slot] for slot in program.outputs]
+
+    def _report(self, step: Step, operands: Sequence[Any], frame: list[Any]) -> None:
+        if self.settle:
+            self.settle()
+        for observer in self._observers:
+            observer(step, operands, frame, nested=len(self._frames) > 1)
 
 
 current_run: ContextVar[Run] = ContextVar("current_run")
@@ -149,14 +149,3 @@ def _store(result: Any, slots: tuple[int, ...], frame: list[Any]) -> None:
         raise OperatorError(f"the node has {len(slots)} outputs, but it gave {len(results)}")
     for slot, value in zip(slots, results, strict=False):
         frame[slot] = np.asarray(value) if isinstance(value, np.generic) else value
-
-
-def _bytes_held(frame: list[Any]) -> int:
-    """Each buffer counts once. Inputs and weights, which are read-only, are not the run's."""
-    arrays = (x for value in frame for x in (value if isinstance(value, list) else [value]))
-    buffers: dict[int, int] = {}
-    for x in arrays:
-        if isinstance(x, np.ndarray) and x.flags.writeable:
-            key = id(x if x.base is None else x.base)
-            buffers[key] = max(buffers.get(key, 0), x.nbytes)
-    return sum(buffers.values())

@@ -17,7 +17,7 @@ def prologue_nodes(graph: Graph, operators: Registry) -> dict[Node, None]:
     def gives_tensors(node: Node) -> bool:
         return all(value.shape is not None for value in node.outputs)
 
-    return dict.fromkeys(_descendants(graph, operators, set(), starts, gives_tensors))
+    return dict.fromkeys(_descendants(graph, operators, (), starts, gives_tensors))
 
 
 def measured_values(graph: Graph, operators: Registry, captures: Sequence[Value]) -> set[Value]:
@@ -27,27 +27,25 @@ def measured_values(graph: Graph, operators: Registry, captures: Sequence[Value]
         return node.op_type in ("Dimensions", "Shape")
 
     def gives_indices(node: Node) -> bool:
-        dtypes = (value.dtype for value in node.outputs)
-        small = all(value.rank is not None and value.rank <= 1 for value in node.outputs)
-        return (
-            small
-            and all(t is not None and t in (BOOL, INT32, INT64) for t in dtypes)
-            and node.op_type != "Range"
-        )
+        return node.op_type != "Range" and all(map(_holds_indices, node.outputs))
 
-    values = set(captures)
-    list(_descendants(graph, operators, values, starts, gives_indices))
-    return values
+    nodes = _descendants(graph, operators, captures, starts, gives_indices)
+    return {*captures, *(value for node in nodes for value in node.outputs)}
+
+
+def _holds_indices(value: Value) -> bool:
+    return value.rank in (0, 1) and value.dtype is not None and value.dtype in (BOOL, INT32, INT64)
 
 
 def _descendants(
     graph: Graph,
     operators: Registry,
-    values: set[Value],
+    given: Sequence[Value],
     starts: Callable[[Node], bool],
     admits: Callable[[Node], bool],
 ) -> Iterator[Node]:
-    """The starting nodes and those that read only their results and constants, added to `values`."""
+    """The starting nodes and those that read only their results, `given` and constants."""
+    values = set(given)
     for node in graph.nodes:
         computed = [value for value in node.operands if value.constant is None]
         follows = computed and values.issuperset(computed)

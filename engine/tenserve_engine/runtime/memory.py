@@ -2,21 +2,23 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from tenserve_engine.analysis.shapes import MAX_TRACKED_ELEMENTS, infer_node
-from tenserve_engine.ir import Dim, Node, Value, dims
+from tenserve_engine.analysis.shapes import MAX_TRACKED_ELEMENTS, output_types, site_of
+from tenserve_engine.ir import Array, Dim, Node, TensorType, Value, ValueType, dims
 from tenserve_engine.ops import Registry
 
 _NEGLIGIBLE_BYTES = 2**16
 
 
-def bytes_of(value: Value) -> Dim | None:
-    if value.shape is None:
+@lru_cache(maxsize=256)
+def _bytes_of(value_type: ValueType | None) -> Dim | None:
+    if not isinstance(value_type, TensorType) or value_type.shape is None:
         return None
-    return dims.product(value.shape) * (value.dtype.itemsize if value.dtype else 8)
+    return dims.product([*value_type.shape, value_type.dtype.itemsize if value_type.dtype else 8])
 
 
 class Footprint:
@@ -36,13 +38,17 @@ class Footprint:
         self._nodes: list[Node | None] = [None]
 
     def covers(self, value: Value) -> bool:
-        size = bytes_of(value)
-        return size is not None and dims.symbols_of(size) <= self._symbols
+        return self._foreseen_bytes(value) is not None
+
+    def _foreseen_bytes(self, value: Value) -> Dim | None:
+        size = _bytes_of(value.type)
+        return size if size is not None and dims.symbols_of(size) <= self._symbols else None
 
     def record(self, node: Node, made: Sequence[Value], freed: Sequence[Value]) -> None:
         for values, sign in (made, 1), (freed, -1):
-            for size in (bytes_of(value) for value in values if self.covers(value)):
-                assert size is not None
+            for size in map(self._foreseen_bytes, values):
+                if size is None:
+                    continue
                 self._events.append(self._sizes.setdefault(size, len(self._sizes)))
                 self._signs.append(sign)
                 self._nodes.append(node)
@@ -64,8 +70,8 @@ def _evaluated(size: Dim, given: dict[dims.Symbol, int]) -> float:
 
 def may_grow(node: Node) -> bool:
     """Whether the node's outputs can be large when its inputs are not."""
-    inputs = {bytes_of(value) for value in node.operands} - {None}
-    sizes = map(bytes_of, node.outputs)
+    inputs = {_bytes_of(value.type) for value in node.operands} - {None}
+    sizes = (_bytes_of(value.type) for value in node.outputs)
     return not all(s in inputs or (isinstance(s, int) and s < _NEGLIGIBLE_BYTES) for s in sizes)
 
 
@@ -76,18 +82,20 @@ def predictor(label: Node, operators: Registry) -> Callable[[Sequence[Any]], int
     def predict(operands: Sequence[Any]) -> int:
         nonlocal last
         arrays = [x if isinstance(x, np.ndarray) else None for x in operands]
-        key = [
-            x is not None and (x.shape, x.size <= MAX_TRACKED_ELEMENTS and x.tobytes())
-            for x in arrays
-        ]
+        key = [x is not None and (x.dtype, x.shape, _possible_sizes(x)) for x in arrays]
         known, size = last
         if key != known:
             inputs = [None if x is None else Value.of(x) for x in arrays]
             node = replace(label, inputs=inputs, outputs=[Value() for _ in label.outputs])
-            infer_node(node, operators)
-            size = sum(s for s in map(bytes_of, node.outputs) if isinstance(s, int))
-            node.inputs = []
+            sizes = map(_bytes_of, output_types(operators[node], site_of(node, operators)))
+            size = sum(each for each in sizes if isinstance(each, int))
+            node.inputs = []  # The node is in a cycle, and must not keep the operands alive.
             last = key, size
         return size
 
     return predict
+
+
+def _possible_sizes(x: Array) -> bytes:
+    """The contents of an operand that may say how large a result is, as a shape or a count does."""
+    return x.tobytes() if x.ndim <= 1 and x.size <= MAX_TRACKED_ELEMENTS else b""

@@ -6,6 +6,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
+from tenserve_engine.analysis.shapes import RULE_FAILURES
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
@@ -30,89 +31,117 @@ class Planner:
 
         Only a main graph has a `footprint`, and only a subgraph has `measured` captures.
         """
-        early = prologue_nodes(graph, self.operators) if footprint else {}
-        nodes = [*early, *(node for node in graph.nodes if node not in early)]
-        known = measured_values(graph, self.operators, measured)
-        slots = Slots(graph.inputs + graph.captures, self.cache)
-        last_user = {value: node for node in nodes for value in (*node.outputs, *node.operands)}
-        kept = set(graph.outputs)
-        last_user = {v: node for v, node in last_user.items() if v.producer and v not in kept}
-        labels: list[Node] = []
-        steps = []
-        for node in nodes:
-            label = _label_of(node)
-            labels.append(label)
-            kernel = self._bind(node, label, labels, known, compiled=node not in early)
-            # A table that is only gathered from stays where it is, aligned or not.
-            in_place = node.op_type.startswith("Gather")
-            sources = [
-                slots.of(v, in_place=in_place and not i) for i, v in enumerate(kernel.operands)
-            ]
-            target, *others = map(slots.of, node.outputs)
-            spent = [
-                v for v in dict.fromkeys(node.operands + node.outputs) if last_user.get(v) is node
-            ]
-            covered = footprint is not None and all(map(footprint.covers, node.outputs))
-            guarded = not covered and not node.subgraphs and may_grow(node)
-            if footprint:
-                footprint.record(label, node.outputs, spent)
-            step = Step(
-                kernel.function,
-                _fetcher(sources),
-                target,
-                tuple(others),
-                tuple(map(slots.of, spent)),
-                predictor(label, self.operators)
-                if guarded and kernel.operands is node.inputs
-                else None,
-                not all(
-                    v is None or v.constant is not None or v in known for v in kernel.inspected
-                ),
-                label,
-                tuple(s for s, v in zip(sources, kernel.operands, strict=True) if v is not None),
-            )
-            steps.append(step)
-            # Nodes and values refer to each other, and would hold unpacked weights until collected.
-            node.inputs = []
-        outputs = tuple(slots.of(value, in_place=True) for value in graph.outputs)
-        body = tuple(steps[len(early) :])
-        stretches = [Stretch(body, None)]
-        if self.select_kernel:
-            from tenserve_engine.runtime.stretches import stretches_of
+        return _Draft(self, graph, footprint, measured).program()
 
-            stretches = list(stretches_of(body, slots.frame, outputs, set(map(slots.of, known))))
+
+class _Draft:
+    """The program of one graph while it is being written."""
+
+    def __init__(
+        self, planner: Planner, graph: Graph, footprint: Footprint | None, measured: Sequence[Value]
+    ) -> None:
+        self._planner, self._graph, self._footprint = planner, graph, footprint
+        self._operators = operators = planner.operators
+        self._early = prologue_nodes(graph, operators) if footprint else {}
+        self._late = [node for node in graph.nodes if node not in self._early]
+        self._last_user = _last_users([*self._early, *self._late], graph.outputs)
+        self._measured = measured_values(graph, operators, measured)
+        self._slots = Slots(graph.inputs + graph.captures, planner.cache)
+        self._labels: list[Node] = []
+
+    def program(self) -> Program:
+        graph, slots = self._graph, self._slots
+        prologue, body = tuple(map(self._step, self._early)), tuple(map(self._step, self._late))
+        outputs = tuple(slots.of(value, in_place=True) for value in graph.outputs)
         return Program(
-            slots.frame,
-            [value.type for value in graph.inputs],
-            [value.type for value in graph.outputs],
-            outputs,
-            tuple(steps[: len(early)]),
-            tuple(stretches),
-            tuple(labels),
+            frame=slots.frame,
+            input_types=[value.type for value in graph.inputs],
+            output_types=[value.type for value in graph.outputs],
+            outputs=outputs,
+            prologue=prologue,
+            stretches=self._stretches(body, outputs),
+            nodes=tuple(self._labels),
         )
 
-    def _bind(
-        self, node: Node, label: Node, labels: list[Node], known: set[Value], *, compiled: bool
-    ) -> Kernel:
-        operator = self.operators[node]
-        if node.subgraphs:
-            programs = {}
-            for name, graph in node.subgraphs.items():
-                pairs = zip(graph.captures, node.captures, strict=True)
-                programs[name] = self.plan(
-                    graph, None, [own for own, outer in pairs if outer in known]
-                )
-                labels += programs[name].nodes
-            # A branch hands its results on unread, so it need not wait for them.
-            passes_on = node.op_type == "If"
-            bind = partial(operator.bind, label)
-            function = with_bodies(bind, programs, len(node.inputs), settles=not passes_on)
-            operands = [*node.inputs, *node.captures]
-            return Kernel(function, operands, node.inputs if passes_on else node.outputs)
-        if compiled and self.select_kernel and (kernel := self.select_kernel(node)):
-            return kernel
+    def _stretches(self, body: tuple[Step, ...], outputs: Sequence[int]) -> tuple[Stretch, ...]:
+        if not self._planner.select_kernel:
+            return (Stretch(body, None),)
+        from tenserve_engine.runtime.stretches import stretches_of
+
+        measured = set(map(self._slots.of, self._measured))
+        return tuple(stretches_of(body, self._slots.frame, outputs, measured))
+
+    def _step(self, node: Node) -> Step:
+        slots, label = self._slots, _label_of(node)
+        self._labels.append(label)
+        kernel = self._control_flow(node, label) if node.subgraphs else self._kernel(node)
+        # A table that is only gathered from stays where it is, aligned or not.
+        gathers = node.op_type.startswith("Gather")
+        sources = [
+            slots.of(value, in_place=gathers and position == 0)
+            for position, value in enumerate(kernel.operands)
+        ]
+        touched = dict.fromkeys(node.operands + node.outputs)
+        spent = [value for value in touched if self._last_user.get(value) is node]
+        if self._footprint:
+            self._footprint.record(label, node.outputs, spent)
+        target, *others = map(slots.of, node.outputs)
+        step = Step(
+            function=kernel.function,
+            fetch=_fetcher(sources),
+            target=target,
+            others=tuple(others),
+            spent=tuple(map(slots.of, spent)),
+            predict=predictor(label, self._operators) if self._needs_guard(node, kernel) else None,
+            reads_data=any(map(self._is_data, kernel.inspected)),
+            node=label,
+            sources=tuple(s for s, value in zip(sources, kernel.operands, strict=True) if value),
+        )
+        # Nodes and values refer to each other, and would hold unpacked weights until collected.
+        node.inputs = []
+        return step
+
+    def _is_data(self, value: Value | None) -> bool:
+        return value is not None and value.constant is None and value not in self._measured
+
+    def _needs_guard(self, node: Node, kernel: Kernel) -> bool:
+        """Subgraphs guard their own steps, and kernels that packed an input their own buffers."""
+        if kernel.operands is not node.inputs:
+            return False
+        foreseen = self._footprint and all(map(self._footprint.covers, node.outputs))
+        return not foreseen and may_grow(node)
+
+    def _kernel(self, node: Node) -> Kernel:
+        select = self._planner.select_kernel
+        try:
+            if select and node not in self._early and (kernel := select(node)):
+                return kernel
+        except RULE_FAILURES:
+            pass  # If the node ever runs, its operator will say what is wrong with it.
         # Asking after the outputs covers an operator with no operands, such as a random one.
-        return Kernel(operator.bind(node), node.inputs, node.outputs)
+        return Kernel(self._operators[node].bind(node), node.inputs, node.outputs)
+
+    def _control_flow(self, node: Node, label: Node) -> Kernel:
+        operator, programs = self._operators[node], {}
+        for name, graph in node.subgraphs.items():
+            pairs = zip(graph.captures, node.captures, strict=True)
+            measured = [own for own, outer in pairs if outer in self._measured]
+            programs[name] = self._planner.plan(graph, None, measured)
+            self._labels += programs[name].nodes
+        # A branch hands its results on unread, so it need not wait for them.
+        passes_on = node.op_type == "If" and not operator.random
+        bind = partial(operator.bind, label)
+        function = with_bodies(bind, programs, len(node.inputs), settles=not passes_on)
+        inspected = node.inputs if passes_on else node.outputs
+        return Kernel(function, [*node.inputs, *node.captures], inspected)
+
+
+def _last_users(nodes: Sequence[Node], kept: Sequence[Value]) -> dict[Value, Node]:
+    """The node after which each computed value can be freed."""
+    users = {v: node for node in nodes for v in (*node.outputs, *node.operands) if v.producer}
+    for value in kept:
+        users.pop(value, None)
+    return users
 
 
 def _label_of(node: Node) -> Node:

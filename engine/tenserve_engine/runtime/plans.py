@@ -30,8 +30,7 @@ class Plans:
 
     def frame_for(self, inputs: Sequence[Any], run: Run, limit: int | None) -> list[Any]:
         """A frame that is ready for the program's steps."""
-        frame = self.program.frame.copy()
-        frame[: len(inputs)] = inputs
+        frame = self.program.frame_for(inputs)
         if limit is None and not self.program.prologue:
             return frame
         key = tuple([getattr(value, "shape", None) for value in inputs])
@@ -55,16 +54,16 @@ class Plans:
 
     def _new_plan(self, frame: list[Any], run: Run, peak: int | None) -> _Plan:
         run.execute(self.program.prologue, frame)
-        slots = (slot for step in self.program.prologue for slot in (step.target, *step.others))
+        slots = (slot for step in self.program.prologue for slot in step.targets)
         results = {slot: frame[slot] for slot in slots if frame[slot] is not None}
         for result in results.values():
             result.setflags(write=False)
         return _Plan(results, sum(map(owned_bytes, results.values())), peak)
 
     def _keep(self, key: tuple[Any, ...], plan: _Plan) -> None:
+        if plan.size > _MOST_BYTES:
+            return
         with self._lock:
-            if plan.size > _MOST_BYTES:
-                return
             if replaced := self._plans.get(key):
                 self._size -= replaced.size
             self._plans[key] = plan

@@ -25,6 +25,10 @@ class Step(NamedTuple):
     sources: tuple[int, ...]
     """The slots that it reads."""
 
+    @property
+    def targets(self) -> tuple[int, ...]:
+        return self.target, *self.others
+
 
 class Stretch(NamedTuple):
     steps: tuple[Step, ...]
@@ -44,3 +48,8 @@ class Program:
     stretches: tuple[Stretch, ...]
     nodes: tuple[Node, ...]
     """Those of every step, in subgraphs too."""
+
+    def frame_for(self, inputs: Sequence[Any]) -> list[Any]:
+        frame = self.frame.copy()
+        frame[: len(inputs)] = inputs
+        return frame

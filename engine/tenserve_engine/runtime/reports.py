@@ -20,8 +20,8 @@ class Profiler:
         self._marks: list[tuple[Node, float]] = []
         self._started = time.perf_counter()
 
-    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], depth: int) -> None:
-        if not depth:
+    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
+        if not nested:
             self._marks.append((step.node, time.perf_counter()))
 
     def report(self) -> tuple[NodeTime, ...]:
@@ -44,9 +44,9 @@ class NanTracer:
         self._node_id = node_id
         self.origin: NanOrigin | None = None
 
-    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], depth: int) -> None:
+    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
         source = step.node.origins[0]
-        for value, slot in zip(step.node.outputs, (step.target, *step.others), strict=True):
+        for value, slot in zip(step.node.outputs, step.targets, strict=True):
             if self.origin is None and (kind := _fault(frame[slot], operands)):
                 node_id = self._node_id(source)
                 self.origin = NanOrigin(source.name, source.op_type, node_id, value.name, kind)

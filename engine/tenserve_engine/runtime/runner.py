@@ -1,9 +1,9 @@
 """Runs one model's graph, or any part of it."""
 
-import contextvars
 import threading
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
+from contextvars import copy_context
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 
 from tenserve_engine import passes
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
+from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.budget import memory_limit
@@ -53,7 +54,7 @@ class Runner:
         self._optimize = optimize
         self._weights = max(_weight_of(graph), _FEWEST_WEIGHTS)
         self._compiled = self._weights >= _WORTH_COMPILING if kernels is None else kernels
-        self._lend: Callable[[int], AbstractContextManager[Settle]] = _no_workspace
+        self._lend: Callable[[int], AbstractContextManager[Settle]] | None = None
         self._whole: _Part = tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), False
         self._parts: dict[_Part, Plans] = {}
         self._lock = threading.Lock()
@@ -79,9 +80,10 @@ class Runner:
         if limits_blas:
             blas.enter(threads)
         try:
+            if self._lend is None:
+                return copy_context().run(self._run, plans, inputs, wanted, options, None)
             with self._lend(threads) as settle:
-                context = contextvars.copy_context()
-                return context.run(self._run, plans, inputs, wanted, options, settle)
+                return copy_context().run(self._run, plans, inputs, wanted, options, settle)
         finally:
             if limits_blas:
                 blas.leave()
@@ -95,9 +97,11 @@ class Runner:
         options: RunOptions,
         settle: Settle,
     ) -> RunResult:
-        profiler = Profiler(self._node_id) if options.profile else None
-        tracer = NanTracer(self._node_id) if options.trace_nan else None
-        observers: list[Observer] = [observer for observer in (tracer, profiler) if observer]
+        observers: list[Observer] = []
+        if tracer := options.trace_nan and NanTracer(self._node_id):
+            observers.append(tracer)
+        if profiler := options.profile and Profiler(self._node_id):
+            observers.append(profiler)
         run = Run(options, observers, settle)
         current_run.set(run)
         memory_limit.set(options.memory_limit)
@@ -122,7 +126,10 @@ class Runner:
                 others = [other for other in self._parts if other != self._whole]
                 if len(others) >= _MOST_PARTS:
                     del self._parts[others[0]]
-                self._parts[part] = self._build(*part)
+                try:
+                    self._parts[part] = self._build(*part)
+                except MemoryError:
+                    raise EngineError("there is not enough memory to prepare the model") from None
             return self._parts[part]
 
     def _build(self, inputs: Sequence[Value], outputs: Sequence[Value], as_is: bool) -> Plans:
@@ -130,7 +137,7 @@ class Runner:
         free_input_dimensions(graph)
         select_kernel = None
         if self._optimize and not as_is:
-            passes.optimize(graph, operators)
+            passes.optimize(graph, operators, self._cache)
         else:
             infer_shapes(graph, operators)
         if self._compiled and not as_is:
@@ -140,17 +147,12 @@ class Runner:
             select_kernel = partial(selection.select_kernel, operators=operators, cache=self._cache)
             self._lend = workspace.Workspaces(self._cache).lend
         footprint = Footprint(graph.inputs)
-        return Plans(
-            Planner(operators, self._cache, select_kernel).plan(graph, footprint), footprint
-        )
-
-
-def _no_workspace(threads: int) -> AbstractContextManager[Settle]:
-    return nullcontext()
+        program = Planner(operators, self._cache, select_kernel).plan(graph, footprint)
+        return Plans(program, footprint)
 
 
 def _weight_of(graph: Graph) -> int:
-    """A measure of the graph's arithmetic that needs no input: the weights that it multiplies by."""
+    """A measure of its arithmetic that needs no input: the weights that it multiplies by."""
     work = 0
     for node in graph.all_nodes():
         weights = (value.constant for value in node.operands if value.constant is not None)

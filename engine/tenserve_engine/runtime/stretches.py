@@ -1,5 +1,6 @@
 """Finds the stretches of a program that read no data, and replays those whose layouts recur."""
 
+import enum
 import threading
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -11,6 +12,7 @@ import numpy as np
 from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
 from tenserve_engine.kernels import tape, workspace
+from tenserve_engine.ops.budget import memory_limit
 from tenserve_engine.runtime.executor import Run, current_run
 from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.program import Step, Stretch
@@ -18,7 +20,11 @@ from tenserve_engine.runtime.program import Step, Stretch
 _FEWEST_STEPS = 3
 _MOST_LAYOUTS = 256
 _MOST_KEY_ELEMENTS = 64
-_SEEN_ONCE = object()
+
+
+class _NoTape(enum.Enum):
+    YET = "The layouts have been seen; they are recorded if they come again."
+    EVER = "With these layouts a step reads elements."
 
 
 def stretches_of(
@@ -34,7 +40,7 @@ def stretches_of(
         if reads_data or len(run) < _FEWEST_STEPS:
             yield Stretch(run, None)
             continue
-        made = [slot for step in run for slot in (step.target, *step.others)]
+        made = [slot for step in run for slot in step.targets]
         read = {slot for step in run for slot in step.sources if frame[slot] is None}
         inputs = sorted(read.difference(made))
         live = [slot for slot in made if last_read.get(slot, -1) >= end]
@@ -48,25 +54,20 @@ class _Replay:
         self._steps, self._inputs, self._outputs = steps, inputs, outputs
         self._measured = [slot in measured for slot in inputs]
         self._spent = {slot for step in steps for slot in step.spent}.intersection(inputs)
-        self._tapes: dict[tuple[Any, ...], Any] = {}
+        self._tapes: dict[tuple[Any, ...], tape.Tape | _NoTape] = {}
         self._lock = threading.Lock()
 
     def __call__(self, frame: list[Any], run: Run) -> bool:
         """Do the steps' work and say so, or leave it to them."""
         inputs = [frame[slot] for slot in self._inputs]
-        key: list[Any] = [workspace.current.get().threads]
-        for x, measured in zip(inputs, self._measured, strict=True):
-            if type(x) is not np.ndarray or (measured and x.size > _MOST_KEY_ELEMENTS):
-                return False
-            key += x.dtype, x.shape, x.tobytes() if measured else x.strides
-        found = self._tapes.get(layouts := tuple(key), False)
-        if found is False or found is _SEEN_ONCE:
-            found = self._record(frame, inputs) if found else _SEEN_ONCE
-            with self._lock:
-                self._tapes[layouts] = found
-                if len(self._tapes) > _MOST_LAYOUTS:
-                    del self._tapes[next(iter(self._tapes))]
-        if not isinstance(found, tape.Tape) or not run.has_room_for(found.size):
+        layouts = self._layouts_of(inputs)
+        if layouts is None:
+            return False
+        found = self._tapes.get(layouts)
+        if found is None or found is _NoTape.YET:
+            found = _NoTape.YET if found is None else self._record(frame, inputs)
+            self._keep(layouts, found)
+        if isinstance(found, _NoTape) or not run.admits(found.size):
             return False
         for slot, output in zip(self._outputs, found.play(inputs, run.check), strict=True):
             frame[slot] = output
@@ -74,16 +75,34 @@ class _Replay:
             frame[slot] = None
         return True
 
-    def _record(self, frame: list[Any], inputs: list[Array]) -> tape.Tape | None:
+    def _layouts_of(self, inputs: list[Any]) -> tuple[Any, ...] | None:
+        """All that the launches depend on."""
+        key: list[Any] = [workspace.current.get().threads]
+        for x, measured in zip(inputs, self._measured, strict=True):
+            if type(x) is not np.ndarray or (measured and x.size > _MOST_KEY_ELEMENTS):
+                return None
+            key += x.dtype, x.shape, x.tobytes() if measured else x.strides
+        return tuple(key)
+
+    def _keep(self, layouts: tuple[Any, ...], found: tape.Tape | _NoTape) -> None:
+        with self._lock:
+            self._tapes[layouts] = found
+            if len(self._tapes) > _MOST_LAYOUTS:
+                del self._tapes[next(iter(self._tapes))]
+
+    def _record(self, frame: list[Any], inputs: list[Array]) -> tape.Tape | _NoTape:
+        rehearse = partial(self._rehearse, frame.copy())
         try:
-            return tape.record(partial(self._rehearse, frame.copy()), inputs, self._measured)
+            return tape.record(rehearse, inputs, self._measured) or _NoTape.EVER
         except EngineError:
-            return None  # The steps themselves will report it.
+            # The steps themselves will report it, and a run with more memory may yet succeed.
+            return _NoTape.YET
 
     def _rehearse(self, frame: list[Any], stand_ins: list[Array]) -> list[Any]:
         for slot, stand_in in zip(self._inputs, stand_ins, strict=True):
             frame[slot] = stand_in
-        run = Run(RunOptions(), (), tape.refuse_to_settle, replays=False)
+        options = RunOptions(memory_limit=memory_limit.get())
+        run = Run(options, (), tape.refuse_to_settle, replays=False)
         current_run.set(run)
         run.execute(self._steps, frame)
         return [frame[slot] for slot in self._outputs]

@@ -22,6 +22,9 @@ CONSTANTS = {
     "c": normal(4),
     "kernel": normal(4, 4, 3, 3),
     "per_channel": normal(4, 1, 1),
+    "pair": normal(2),
+    "groups": np.array([0, 2, -1]),
+    "joined": np.array([1, 2, -1]),
     "first": np.array([0]),
     "second": np.array([1]),
     "third": np.array([2]),
@@ -65,6 +68,16 @@ CASES = {
         f"square = Pow(x, two); {DEVIATION.format(-1)}; r = Div(x, s); y = Add(r, s)",
         ["Formula", "ReduceMean", "Formula", "Formula"],
     ),
+    "group-norm": (
+        "r = Reshape(x, groups); n = InstanceNormalization(r, pair, pair); size = Shape(x);"
+        "back = Reshape(n, size); scaled = Mul(back, per_channel); y = Add(scaled, per_channel)",
+        ["GroupNormalization"],
+    ),
+    "groups-that-cross-rows": (
+        "r = Reshape(x, joined); n = InstanceNormalization(r, pair, pair); size = Shape(x);"
+        "y = Reshape(n, size)",
+        ["InstanceNormalization"],
+    ),
     "gelu-after-a-product": (
         "h = MatMul(x, w); u = Div(h, root2); e = Erf(u); gate = Add(e, one);"
         "a = Mul(h, half); y = Mul(gate, a)",
@@ -90,7 +103,8 @@ CASES = {
         ["MatMul", "Softmax", "MatMul"],
     ),
     "convolution-block": (
-        "padded = Pad(x, margins); h = Conv<pads = [0, 1, 0, 0], kernel_shape = [3, 3]>(padded, kernel);"
+        "padded = Pad(x, margins);"
+        "h = Conv<pads = [0, 1, 0, 0], kernel_shape = [3, 3]>(padded, kernel);"
         "n = BatchNormalization(h, c, c, c, positive); t = Sub(n, per_channel); y = Relu(t)",
         ["Conv"],
     ),

@@ -30,9 +30,9 @@ LAYERS = parse(
 )
 ENDLESS = parse(
     """g (float[2] x) => (float[2] y) {
-        y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] a) => (bool more, float[2] next) {
+        y = Loop("", yes, x) <body = b (int64 i, bool go, float[2] a) => (bool more, float[2] z) {
             more = Identity(go)
-            next = Neg(a)
+            z = Neg(a)
         }>
     }""",
     yes=True,
@@ -112,7 +112,8 @@ def test_values_that_fit_the_limit_alone_but_not_together_are_refused():
     copies = "\n".join(
         f"c{i} = {name}(big)" for i, name in enumerate(["Sin", "Cos", "Tan", "Atan"])
     )
-    text = f"g (int64[1] n) => (float[] y) {{ big = ConstantOfShape(n)\n {copies}\n y = Sum(c0, c1, c2, c3) }}"
+    nodes = f"big = ConstantOfShape(n)\n {copies}\n y = Sum(c0, c1, c2, c3)"
+    text = f"g (int64[1] n) => (float[] y) {{ {nodes} }}"
     with pytest.raises(InputError, match="memory limit"):
         load(parse(text)).run({"n": np.array([100_000])}, options=RunOptions(memory_limit=10**6))
 

@@ -10,9 +10,8 @@ from tenserve_engine.errors import LoadError, OperatorError
 from tenserve_engine.formats.onnx.external import ExternalData
 from tenserve_engine.formats.onnx.text import properties
 from tenserve_engine.formats.onnx.wire import Payload
-from tenserve_engine.ir import Array, DType, dtypes
+from tenserve_engine.ir import MAX_RANK, Array, DType, dtypes
 
-MAX_RANK = 64
 MAX_DENSIFIED_BYTES = 2**30
 
 _NARROW_BITS: dict[int, int] = {

@@ -3,9 +3,10 @@
 from onnx import TensorShapeProto, TypeProto
 
 from tenserve_engine.errors import LoadError
-from tenserve_engine.formats.onnx.tensors import MAX_RANK, element_type
+from tenserve_engine.formats.onnx.tensors import element_type
 from tenserve_engine.formats.onnx.text import text
 from tenserve_engine.ir import (
+    MAX_RANK,
     Dim,
     DType,
     MapType,

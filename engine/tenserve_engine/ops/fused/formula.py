@@ -40,22 +40,21 @@ class Formula:
     def __call__(self, *inputs: Array) -> Array:
         values = list(inputs)
         for function, operands in self._bound:
-            values.append(
-                np.asarray(function(*[values[x] if type(x) is int else x for x in operands]))
-            )
+            arguments = [values[x] if type(x) is int else x for x in operands]
+            values.append(np.asarray(function(*arguments)))
         return values[-1]
 
     @cached_property
-    def _bound(self) -> list[tuple[Callable[..., Array], list[Any]]]:
-        def bind(operation: Operation) -> Callable[..., Array]:
-            standard = BUILT_IN.find("", operation.name, NEWEST)
-            function = standard.function if standard else _OWN_OPERATIONS[operation.name]
-            return partial(function, **operation.attributes)
+    def _bound(self) -> list[tuple[Callable[..., Array], list[int | Array]]]:
+        return [_bind(operation) for operation in self.operations]
 
-        return [
-            (bind(o), [x if type(x) is int else np.array(x, np.float32) for x in o.operands])
-            for o in self.operations
-        ]
+
+def _bind(operation: Operation) -> tuple[Callable[..., Array], list[int | Array]]:
+    standard = BUILT_IN.find("", operation.name, NEWEST)
+    function = standard.function if standard else _OWN_OPERATIONS[operation.name]
+    if operation.attributes:
+        function = partial(function, **operation.attributes)
+    return function, [x if type(x) is int else np.array(x, np.float32) for x in operation.operands]
 
 
 @op("Formula", domain=FUSED, shape=broadcast_inputs, dtype=input_dtype)

@@ -50,7 +50,7 @@ def linear(
     activation: Formula | None = None,
 ) -> Array:
     check_depth(x, len(weight))
-    y = matmul(x, weight)
+    y = x @ weight if x.ndim == 2 else matmul(x, weight)
     if bias is not None:
         y += bias
     return finish(y, residual, activation)

@@ -1,5 +1,7 @@
 """Attention and normalization, each as one operator."""
 
+import math
+
 import numpy as np
 
 from tenserve_engine.ir import Array, Shape
@@ -28,13 +30,15 @@ def attention(
     *,
     scale: float,
     zero_undefined: bool = False,
+    hiding: float = -math.inf,
     causal: bool = False,
     group: int = 1,
 ) -> Array:
     """`softmax(query @ keys * scale + mask) @ values`, with `keys` already transposed.
 
     Each head of `keys` and `values` serves `group` heads of `query`. A `causal` query sees no
-    later key, the last query being level with the last key.
+    later key, the last query being level with the last key. Where the mask is below `hiding` it
+    replaces the score, even a NaN.
     """
     if group > 1:
         keys, values = keys.repeat(group, -3), values.repeat(group, -3)
@@ -43,6 +47,8 @@ def attention(
     scores *= np.float32(scale)
     if mask is not None:
         scores = add(scores, mask)
+        if hiding > -math.inf:
+            np.copyto(scores, mask, where=mask < hiding)
     if causal:
         rows, columns = scores.shape[-2:]
         scores[..., ~np.tri(rows, columns, columns - rows, bool)] = -np.inf

@@ -8,11 +8,10 @@ import numpy as np
 
 from tenserve_engine.errors import LoadError
 from tenserve_engine.formats.assembly import GraphDraft, Key, NodeDraft
-from tenserve_engine.formats.onnx.tensors import MAX_RANK
 from tenserve_engine.formats.rten import schema
 from tenserve_engine.formats.rten.flatbuffer.layout import Record, Table
 from tenserve_engine.formats.rten.reading.forms import standardize
-from tenserve_engine.ir import Array, Dim, TensorType, dims
+from tenserve_engine.ir import MAX_RANK, Array, Dim, TensorType, dims
 
 # How many outputs these have is part of their meaning, so a skipped one cannot be left off.
 _VARIADIC = frozenset({"If", "Loop", "Split"})
