@@ -5,21 +5,17 @@ a new process, after its imports, with the file in the page cache.
 """
 
 import os
-import re
 import tempfile
 import time
-from collections.abc import Callable
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from multiprocessing import get_context
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import onnx
 from onnx import numpy_helper
 
 import tenserve_engine
+from benchmarks.measuring import anonymous_megabytes, in_new_process
 
 WIDTH = 1024
 ROWS_PER_GIB = 2**30 // (4 * WIDTH)
@@ -63,11 +59,6 @@ CASES = {
 }
 
 
-def anonymous_megabytes() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024 / 1e6
-
-
 def measure(path: Path, rows: int, ours: bool) -> tuple[float, float]:
     """Seconds to the first answer, and the anonymous memory that was added."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -84,11 +75,6 @@ def measure(path: Path, rows: int, ours: bool) -> tuple[float, float]:
     cost = time.perf_counter() - start, anonymous_megabytes() - memory
     np.testing.assert_array_equal(answer, table_rows(feed["ids"]))
     return cost
-
-
-def in_new_process(work: Callable[[], Any]) -> Any:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(work).result()
 
 
 def main() -> None:

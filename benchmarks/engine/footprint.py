@@ -4,21 +4,14 @@ Needs Linux. Both engines are imported first, the files are in the page cache, a
 has been filled by an earlier process.
 """
 
-import re
 import sys
 import time
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
-from pathlib import Path
+from functools import partial
 
 import tenserve_engine
 from benchmarks.engine.timing import onnxruntime_session
+from benchmarks.measuring import anonymous_megabytes, in_new_process
 from benchmarks.zoo.catalog import model_folder, read_cases
-
-
-def anonymous_megabytes() -> float:
-    status = Path("/proc/self/status").read_text()
-    return int(re.findall(r"RssAnon:\s+(\d+)", status)[0]) * 1024 / 1e6
 
 
 def first_answers(name: str, ours: bool) -> tuple[float, float]:
@@ -34,18 +27,12 @@ def first_answers(name: str, ours: bool) -> tuple[float, float]:
     return ends[0] - started, anonymous_megabytes() - before
 
 
-def in_new_process(name: str, *, ours: bool) -> tuple[float, float]:
-    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-        return pool.submit(first_answers, name, ours).result()
-
-
 if __name__ == "__main__":
     print("| Model | To first answer, s | ONNX Runtime | Anonymous memory, MB | ONNX Runtime |")
     print("|---|--:|--:|--:|--:|")
     for zoo_name in sys.argv[1:] or ["minilm-fp32", "resnet50", "vit-base", "distilgpt2-kv"]:
-        in_new_process(zoo_name, ours=True)
-        seconds, megabytes = zip(
-            *(in_new_process(zoo_name, ours=o) for o in (True, False)), strict=True
-        )
+        fills_cache, *engines = (partial(first_answers, zoo_name, x) for x in (True, True, False))
+        in_new_process(fills_cache)
+        seconds, megabytes = zip(*map(in_new_process, engines), strict=True)
         cells = [zoo_name, *(f"{s:.2f}" for s in seconds), *(f"{m:.0f}" for m in megabytes)]
         print(f"| {' | '.join(cells)} |", flush=True)

@@ -6,8 +6,8 @@ import sys
 import numpy as np
 
 import tenserve_engine
-from benchmarks.engine.footprint import anonymous_megabytes
 from benchmarks.engine.timing import seconds_of
+from benchmarks.measuring import anonymous_megabytes
 from benchmarks.zoo.catalog import model_folder
 
 LENGTHS = range(8, 129)

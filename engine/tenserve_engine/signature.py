@@ -79,7 +79,8 @@ class ValueSpec:
 def spec_of(name: str, value_type: ValueType | None) -> ValueSpec:
     match value_type:
         case TensorType(dtype, shape):
-            return ValueSpec(name, "tensor", dtype, shape and tuple(map(_public_dim, shape)))
+            sizes = None if shape is None else tuple(map(_public_dim, shape))
+            return ValueSpec(name, "tensor", dtype, sizes)
         case SequenceType(element):
             return ValueSpec(name, "sequence", element=spec_of(name, element))
         case OptionalType(element):
@@ -187,7 +188,7 @@ def _admit_array(spec: ValueSpec, array: Array) -> Array:
                     f"shape {_spell(shape)}, but got shape {_spell(array.shape)}"
                 )
     array = array.view() if array.flags.aligned else array.copy()
-    array.setflags(False)
+    array.setflags(write=False)
     return array
 
 

@@ -134,7 +134,7 @@ class Reporter:
             id=index,
             kind=_kind_of(entry),
             name=entry.name,
-            parent=scope.owner and self._link(scope.owner),
+            parent=self._link_if_any(scope.owner),
             subgraph=scope.attribute,
         )
         if isinstance(entry, Node):
@@ -154,7 +154,7 @@ class Reporter:
             op_type=node.op_type,
             domain=node.domain,
             attributes={name: _summarised(item) for name, item in node.attributes.items()},
-            inputs=tuple(value and self._link(value) for value in node.inputs),
+            inputs=tuple(map(self._link_if_any, node.inputs)),
             outputs=tuple(map(self._link, node.outputs)),
             fate=fate,
             fused_into=fusion,
@@ -166,9 +166,12 @@ class Reporter:
             info,
             spec=self._spec(value),
             role="input" if is_input else "output" if value in graph.outputs else None,
-            producer=value.producer and self._link(value.producer),
+            producer=self._link_if_any(value.producer),
             consumers=tuple(map(self._link, self.catalog.consumers(value))),
         )
+
+    def _link_if_any(self, entry: Node | Value | None) -> NodeLink | None:
+        return None if entry is None else self._link(entry)
 
     def _link(self, entry: Node | Value) -> NodeLink:
         summary = entry.op_type if isinstance(entry, Node) else str(self._spec(entry))

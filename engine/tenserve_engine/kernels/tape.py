@@ -60,7 +60,7 @@ class Tape:
 def record(
     rehearse: Callable[[list[Array]], Sequence[Any]], inputs: Sequence[Array], known: Sequence[bool]
 ) -> Tape | None:
-    """The tape of `rehearse`, if it has one. It may read the elements of inputs that are `known`."""
+    """The tape of `rehearse`, if it has one. It may read the elements of `known` inputs."""
     context = contextvars.copy_context()
     try:
         recorder: Any = _Recorder(current.get().threads, inputs, known)

@@ -2,7 +2,9 @@
 
 Launches are queued, and run together when numpy next needs a result. Python then works in bursts
 with warm caches, workers are never left waiting for it, and the GIL changes hands once for many
-kernels. Idle workspaces and workers belong to the process, so a hundred models hold no more than one.
+kernels.
+
+Idle workspaces and workers belong to the process, so a hundred models hold no more than one does.
 """
 
 import ctypes

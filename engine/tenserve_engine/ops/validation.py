@@ -8,9 +8,9 @@ from tenserve_engine.ir import Graph, Node
 from tenserve_engine.messages import one_line
 from tenserve_engine.ops.contracts import contract_of
 from tenserve_engine.ops.custom import CustomOperator
-from tenserve_engine.ops.registry import BUILT_IN, FUSED, MICROSOFT, ML, Operator, Registry
+from tenserve_engine.ops.registry import BUILT_IN, FUSED, MICROSOFT, ML, NEWEST, Operator, Registry
 
-NEWEST_OPSETS = {"": 29, ML: 5, MICROSOFT: 1}
+NEWEST_OPSETS = {"": NEWEST, ML: 5, MICROSOFT: 1}
 """The newest whose changes have been reviewed. A later one may give any operator a new meaning."""
 
 # How checks and constructors fail on attributes that make no sense.
