@@ -37,7 +37,7 @@ def _weigh(scores: Term, count: Term, scale: Term, mask: Term, hiding: Term) -> 
     def weight(span: Span) -> Term:
         return stored(span, scores, maths.exp_of_negative(span.load(scores) - largest.now))
 
-    return total_of(count, weight, 2)
+    return total_of(count, weight)
 
 
 @traced

@@ -13,6 +13,7 @@ from tenserve_engine.kernels.native.tracing import (
     Term,
     Variable,
     at_least,
+    both_ways,
     fma,
     loop,
     splat,
@@ -21,12 +22,12 @@ from tenserve_engine.kernels.native.tracing import (
     when,
     where,
 )
-from tenserve_engine.kernels.native.vectors import spans
+from tenserve_engine.kernels.native.vectors import Span, spans
 
 _STRIP = 4
 
-_Include = Callable[[Term, Term, Callable[[], Term]], Term]
-"""Takes the result so far, a pixel, and a way to load its weight."""
+_Include = Callable[[Term, Term, Span, Term], Term]
+"""Takes the result so far, a sample, and where its weight is."""
 
 
 def _strip(include: _Include, start: float, pixels: int, vectors: int) -> Callable[..., Any]:
@@ -48,14 +49,28 @@ def _strip(include: _Include, start: float, pixels: int, vectors: int) -> Callab
         line_step, tap_step = job.line_stride * job.dilation_y, job.pixel_stride * job.dilation_x
         pixel_step, weight_line = job.pixel_stride * job.step_x, channels * job.kernel_width
         low, high = job.low, job.high
+
+        def sweep(span: Span, sums: list[Variable], source: Term, weight: Term) -> None:
+            with loop(0, taps) as tap:
+                for pixel, total in enumerate(sums):
+                    sample = span.load(source + (tap * tap_step + pixel_step * pixel))
+                    total.now = include(total.now, sample, span, weight + tap * channels)
+
+        def sweep_three(span: Span, sums: list[Variable], source: Term, weight: Term) -> None:
+            """Neighbouring outputs share their samples, so each is loaded once."""
+            for position in range(pixels + 2):
+                sample = span.load(source + pixel_step * position)
+                for pixel in range(max(0, position - 2), min(pixels, position + 1)):
+                    own = weight + channels * (position - pixel)
+                    sums[pixel].now = include(sums[pixel].now, sample, span, own)
+
+        is_common = taps.equals(3) & tap_step.equals(pixel_step)
         for span in spans(channels, vectors):
             sums = [Variable(splat(start, span.lanes)) for _ in range(pixels)]
-            with loop(0, lines) as line, loop(0, taps) as tap:
-                source = x + (line * line_step + tap * tap_step)
-                weight = weights + (line * weight_line + tap * channels)
-                for pixel, total in enumerate(sums):
-                    sample = span.load(source + pixel_step * pixel)
-                    total.now = include(total.now, sample, lambda: span.load(weight))  # noqa: B023
+            for common in both_ways(is_common) if pixels > 1 and include is _weighted else [False]:
+                with loop(0, lines) as line:
+                    method = sweep_three if common else sweep
+                    method(span, sums, x + line * line_step, weights + line * weight_line)
             if include is _average:
                 for total in sums:
                     total.now *= factor
@@ -71,15 +86,15 @@ def _strip(include: _Include, start: float, pixels: int, vectors: int) -> Callab
     return strip
 
 
-def _weighted(total: Term, sample: Term, weight: Callable[[], Term]) -> Term:
-    return fma(sample, weight(), total)
+def _weighted(total: Term, sample: Term, span: Span, weight: Term) -> Term:
+    return fma(sample, span.load(weight), total)
 
 
-def _average(total: Term, sample: Term, _: object) -> Term:
+def _average(total: Term, sample: Term, *_: object) -> Term:
     return total + sample
 
 
-def _largest(total: Term, sample: Term, _: object) -> Term:
+def _largest(total: Term, sample: Term, *_: object) -> Term:
     return where(sample.equals(sample), at_least(total, sample), sample)
 
 

@@ -75,6 +75,9 @@ _MEANINGS: dict[Opcode, Callable[[Term, Term, Term, Term], Term]] = {
     Opcode.ROUND_TO_STEP: lambda a, b, c, d: maths.round_half_even(a / c) * c,
 }
 
+# These wait on their own results, so more vectors are kept in flight.
+_LONG_CHAINS = {Opcode.EXP, Opcode.SIGMOID, Opcode.SWISH, Opcode.GELU, Opcode.GELU_TANH}
+
 
 @traced
 def _apply(
@@ -93,7 +96,7 @@ def _apply(
     for choice in cases(opcode, list(Opcode)):
         with loop(0, rows) as row:
             out, left, right = (place + stride * row for place, stride in registers)
-            for span in spans(columns, 2):
+            for span in spans(columns, 4 if choice in _LONG_CHAINS else 2):
                 span.store(out, _MEANINGS[choice](span.load(left), span.load(right), c, d))
 
 
