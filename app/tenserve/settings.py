@@ -79,7 +79,7 @@ class ModelLimits(BaseModel):
         default=1024, ge=1, description="Most requests waiting for one model."
     )
     max_queue_ms: float = Field(
-        default=1000,
+        default=500,
         gt=0,
         description="Under overload, refuse a request that would wait longer.",
     )

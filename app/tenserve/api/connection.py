@@ -8,10 +8,12 @@ from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
+from tenserve.api.exchange import BODY_ARRIVED
 from tenserve.wire.writing import write_json
 
 _log = logging.getLogger(__name__)
 
+_ARRIVED: dict[str, dict[object, object]] = {BODY_ARRIVED: {}}
 _MAX_HEAD_BYTES = 2**16
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
@@ -44,6 +46,8 @@ class Connection(HttpToolsProtocol):
         if data.startswith(b"POST ") and (self.cycle is None or not self.cycle.more_body):
             data = _without_upgrade(data)
         super().data_received(data)
+        if self.cycle is not None and not self.cycle.more_body:
+            self.cycle.scope["extensions"] = _ARRIVED
         if self.scope is not None and "path" not in self.scope:
             self._head_bytes = self._head_bytes + len(data) if self.scope is scope else 0
             if self._head_bytes > _MAX_HEAD_BYTES:

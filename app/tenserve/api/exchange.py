@@ -27,6 +27,9 @@ Header = tuple[bytes, bytes]
 JSON: Header = (b"content-type", b"application/json")
 WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 
+BODY_ARRIVED = "tenserve.body_arrived"
+"""An ASGI extension by which a server says that reading the body will not wait."""
+
 _SLICE = 2**20
 _REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 
@@ -80,25 +83,17 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         """The whole body, inflated."""
-        settings = self._intake.settings
         declared = self.headers.get(b"content-length", b"")
         if declared.isdigit():
             self._check_size(int(declared), "is")
-        chunks, size = [], 0
-        try:
-            async with asyncio.timeout(settings.read_timeout):
-                while True:
-                    message = await self.receive()
-                    if message["type"] == "http.disconnect":
-                        raise CallerGone("the caller hung up")
-                    chunks.append(message.get("body", b""))
-                    size += len(chunks[-1])
-                    self._check_size(size, "is at least")
-                    self.hold(len(chunks[-1]))
-                    if not message.get("more_body"):
-                        break
-        except TimeoutError:
-            raise SlowSender(f"the body did not arrive in {settings.read_timeout:g} s") from None
+        if BODY_ARRIVED in (self.scope.get("extensions") or ()):
+            chunks = await self._receive_all()
+        else:
+            try:
+                async with asyncio.timeout(limit := self._intake.settings.read_timeout):
+                    chunks = await self._receive_all()
+            except TimeoutError:
+                raise SlowSender(f"the body did not arrive in {limit:g} s") from None
         encoding = self.headers.get(b"content-encoding")
         if encoding and (encoding := encoding.lower()) != b"identity":
             chunks = await self._inflate(b"".join(chunks), encoding)
@@ -130,6 +125,17 @@ class Exchange:
                 await self._send({"type": "http.response.body", "body": part, "more_body": True})
             body = b""
         await self._send({"type": "http.response.body", "body": body})
+
+    async def _receive_all(self) -> list[bytes]:
+        chunks, size = [], 0
+        while (message := await self.receive())["type"] != "http.disconnect":
+            chunks.append(chunk := message.get("body", b""))
+            size += len(chunk)
+            self._check_size(size, "is at least")
+            self.hold(len(chunk))
+            if not message.get("more_body"):
+                return chunks
+        raise CallerGone("the caller hung up")
 
     def _check_size(self, size: int, verb: str) -> None:
         limit = self._intake.settings.max_body_size

@@ -63,6 +63,6 @@ def test_simultaneous_callers_get_their_solo_answers(server, name):
         together = at_once(lambda n: client.infer(name, distinct[n % 4]), range(callers))
     for n, answer in enumerate(together):
         for key, value in answer.items():
-            assert_close(value, alone[n % 4][key], 1e-3 if "fp16" in name else 1e-5)
+            assert_close(value, alone[n % 4][key], 1e-5)
     if name in MERGED:
         assert statistics(server, name)["execution_count"] - before < callers
