@@ -19,12 +19,22 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WORTH_CLIPPING = 2048
 
 
+def _is_worth_clipping(x: Array) -> bool:
+    """Against a scalar, `clip` is vectorised and `maximum` is not, but `maximum` starts sooner."""
+    return x.size > _WORTH_CLIPPING and x.dtype.char in "fd"
+
+
 @op("Relu", since=6, **UNARY)
 def relu(x: Array, /) -> Array:
-    # Against a scalar, `clip` is vectorised and `maximum` is not, but `maximum` starts sooner.
-    if x.size > _WORTH_CLIPPING and x.dtype.char in "fd":
+    if _is_worth_clipping(x):
         return x.clip(0.0, np.inf)
     return np.asarray(np.maximum(x, x.dtype.type(0)))
+
+
+def _negative_part(x: Array) -> Array:
+    if _is_worth_clipping(x):
+        return x.clip(-np.inf, 0.0)
+    return np.asarray(np.minimum(x, x.dtype.type(0)))
 
 
 def _clip_values(site: Site) -> Array:
@@ -109,7 +119,10 @@ def prelu(x: Array, slope: Array, /) -> Array:
     if x.dtype != slope.dtype:
         raise mixed_types(x, slope)
     require_broadcast_to(slope, x.shape, "the slope")
-    result = np.asarray(np.minimum(x, x.dtype.type(0)))
+    if not np.isfinite(slope).all():
+        return np.where(x < 0, x * slope, x)
+    # Several times quicker than `where`, but it multiplies every slope by zero.
+    result = _negative_part(x)
     result *= slope
     result += relu(x)
     return result
@@ -124,7 +137,7 @@ def thresholded_relu(x: Array, /, *, alpha: float = 1.0) -> Array:
 @op("Elu", since=6, **UNARY)
 @in_float
 def elu(x: Array, /, *, alpha: float = 1.0) -> Array:
-    return np.asarray(relu(x) + alpha * np.expm1(np.minimum(x, 0)))
+    return np.asarray(relu(x) + alpha * np.expm1(_negative_part(x)))
 
 
 @op("Selu", since=6, **UNARY)

@@ -79,3 +79,10 @@ def test_erf_and_gelu_are_right_to_a_few_roundings(dtype):
     rounding = 3 * np.finfo(dtype).eps
     assert (abs(erf(x) - exact) <= rounding * abs(exact)).all()
     assert (abs(gelu(x) - x * gate) <= rounding * abs(x)).all()
+
+
+def test_prelu_applies_a_slope_that_is_not_finite_only_below_zero():
+    x = np.tile(np.array([-2, 0, 3], np.float32), (2, 1))
+    case = Case("PRelu", [x, np.array([[np.inf], [np.nan]], np.float32)])
+    y = load(case.model, optimize=False, kernels=False).run(case.feeds)["y0"]
+    np.testing.assert_array_equal(y, [[-np.inf, 0, 3], [np.nan, 0, 3]])
