@@ -52,6 +52,12 @@ assert outputs["y"].tolist() == [0, 2]
 | `Cast` from a float to text | Eight significant digits, as in ONNX Runtime |
 | NaN in `TopK` | It ranks above every number |
 | `Reshape` of an empty tensor to `[0, -1]` | The zeros cancel: `[0, 3, 4]` becomes `[0, 12]` |
+
+## One departure from it
+
+Exporters write "to the end" in a `Slice` as exactly 10⁹, or as 2³¹ − 1 or more. On an axis of open
+size the optimizer takes them at their word, so an axis that really is longer than that bound may
+not be cut there. Give such an axis a fixed size, or load with `optimize=False`.
 """
 
 # The loader turns it into a weight, so it has no declaration.

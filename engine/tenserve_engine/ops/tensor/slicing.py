@@ -10,8 +10,12 @@ from tenserve_engine.ops.tensor.operands import distinct_axes, integers
 from tenserve_engine.ops.tensor.rules import RulesWithValues, dims_or_none, is_known, moves_elements
 
 _WHOLE = slice(None)
-# Exporters write "to the end" as the largest int32 or int64 or, in tf2onnx, as a billion.
-_TO_THE_END = 10**9
+_LARGEST_INT32 = 2**31 - 1
+
+
+def _means_no_limit(bound: Dim) -> bool:
+    """Exporters write "to the end" as the largest int32 or int64 or, in tf2onnx, as a billion."""
+    return isinstance(bound, int) and (bound >= _LARGEST_INT32 or bound == 10**9)
 
 
 def _span(size: int, start: int, end: int, step: int) -> slice:
@@ -27,7 +31,8 @@ def _slice_length(size: int, start: int, end: int, step: int) -> int:
 
 def _length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     """A polynomial where the signs of the bounds are known, so that equal sizes look equal."""
-    to_the_end = (isinstance(end, int) and end >= _TO_THE_END) or dims.is_nonnegative(end - size)
+    is_open = not isinstance(size, int)
+    to_the_end = (is_open and _means_no_limit(end)) or dims.is_nonnegative(end - size)
     if isinstance(step, int) and step > 0 and dims.symbols_of(size, start, end):
         length: Dim | None = None
         if dims.is_nonnegative(start):
@@ -42,8 +47,8 @@ def _length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         if length is not None:
             whole = length == size
             return ((size if whole else dims.maximum(length, 0)) + step - 1) // step
-    from_the_last = start == -1 or (isinstance(start, int) and start >= _TO_THE_END)
-    if step == -1 and from_the_last and isinstance(end, int) and end <= -_TO_THE_END:
+    from_the_last = start == -1 or _means_no_limit(start)
+    if is_open and step == -1 and from_the_last and _means_no_limit(-end):
         return size
     return dims.apply(_slice_length, size, start, end, step)
 

@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from tenserve_engine import load
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.formats import read_model
@@ -98,6 +99,13 @@ def test_is_exact_at_every_size(program, simplest):
         assert_predicted(graph, frame, dict(zip(symbols, (a, b, c), strict=True)), str((a, b, c)))
         ran += 1
     assert ran
+
+
+@pytest.mark.parametrize(("size", "end"), [("N", 15 * 10**8), (3 * 10**9, 10**9)])
+def test_a_slice_of_a_very_long_axis_ends_where_it_says(size, end):
+    text = f"g (uint8[{size}] x) => (y) {{ z = Slice(x, start, end)  y = Shape(z) }}"
+    model = load(parse(text, start=ints(0), end=ints(end)))
+    assert model.run({"x": np.broadcast_to(np.uint8(0), 3 * 10**9)})["y"].tolist() == [end]
 
 
 # The others hold control flow, sequences or sizes that depend on data.
