@@ -266,3 +266,14 @@ IMAGES = {
 @pytest.mark.parametrize(("stream", "expected"), IMAGES.values(), ids=IMAGES)
 def test_images_as_people_save_them(stream, expected):
     assert_same(run(case("ImageDecoder", [stream])), [expected])
+
+
+@pytest.mark.parametrize("zero_point", [0, 128, 255])
+@pytest.mark.parametrize("weights", [(-20, 20), (-128, 127), (100, 127), (-128, -100)])
+def test_integer_convolution_is_exact_however_large_its_sums(zero_point, weights):
+    rng = np.random.default_rng(0)
+    weight = rng.integers(*weights, (4, 512, 3, 3), np.int8, endpoint=True)
+    x = np.where(weight > 0, 255, 0).astype(np.uint8)
+    (y,) = run(case("ConvInteger", [x, weight, np.array(zero_point, np.uint8)]))
+    sums = np.einsum("nchw,fchw->nf", x.astype(np.int64) - zero_point, weight.astype(np.int64))
+    np.testing.assert_array_equal(y[:, :, 0, 0], sums)

@@ -18,6 +18,7 @@ from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul
 
 _LARGEST_EXACT_FLOAT32 = 2**24
+_ROUNDING_MARGIN = 1.01
 
 
 def _reach(dtype: DType, zero_point: Array | None) -> float:
@@ -126,6 +127,17 @@ def _for_each_filter(name: str, values: Array, weight: Array, trailing: int) -> 
     return values.reshape(-1, *(1,) * trailing)
 
 
+def _largest_partial_sum(pixels: Array, filters: Array) -> float:
+    """A bound from the values at hand, which for trained weights is far below their types'."""
+    low, high = float(pixels.min(initial=0)), float(pixels.max(initial=0))
+    weights = filters.reshape(len(filters), math.prod(filters.shape[1:]))
+    # A filter's length times the root of its size bounds the sum of its magnitudes.
+    magnitude = np.sqrt(np.vecdot(weights, weights) * weights.shape[1]) * _ROUNDING_MARGIN
+    imbalance = abs(weights @ np.ones(weights.shape[1], np.float32))
+    # A sum is furthest from zero when the weights of each sign meet the pixels of one extreme.
+    return float((magnitude * (high - low) + imbalance * abs(high + low)).max(initial=0)) / 2
+
+
 class _IntegerConvolution(Convolution):
     def sums(self, x: Array, weight: Array, x_zero: Array | None, w_zero: Array | None) -> Array:
         """Whole numbers, in a float type that holds them exactly."""
@@ -135,11 +147,9 @@ class _IntegerConvolution(Convolution):
         if w_zero is not None:
             w_zero = _for_each_filter("the weight's zero point", w_zero, weight, weight.ndim - 1)
         pixels, filters = centered(x, x_zero), centered(weight, w_zero)
-        if math.prod(weight.shape[1:]) > _exact_terms(x, x_zero, weight, w_zero):
-            # Trained weights are mostly small, so their own sums give a much tighter bound.
-            heaviest = np.abs(filters).sum(tuple(range(1, weight.ndim))).max(initial=0)
-            if float(heaviest) * _reach(x.dtype, x_zero) >= _LARGEST_EXACT_FLOAT32:
-                pixels, filters = pixels.astype(np.float64), filters.astype(np.float64)
+        may_round = math.prod(weight.shape[1:]) > _exact_terms(x, x_zero, weight, w_zero)
+        if may_round and _largest_partial_sum(pixels, filters) >= _LARGEST_EXACT_FLOAT32:
+            pixels, filters = pixels.astype(np.float64), filters.astype(np.float64)
         return self.convolve(pixels, filters)
 
 
