@@ -15,6 +15,7 @@ from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice, require_rank
 from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.strided import is_channels_last
 
 _FLOAT64_CODE = dtypes.to_code(np.dtype(np.float64))
 
@@ -129,6 +130,15 @@ def _spatial_sum_of_squares(x: Array) -> Array:
     return spatial_sum(np.einsum("nch...,nch...->nc...", x, x))[:, :, None]
 
 
+def _along_lines(values: Array, x: Array) -> Array:
+    """One value a channel, repeated so that numpy takes a channels-last line as a single run."""
+    if x.ndim < 4 or not is_channels_last(x):
+        return values
+    line = np.empty_like(x, values.dtype, shape=(*values.shape[:-1], x.shape[-1]))
+    line[...] = values
+    return line
+
+
 def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, epsilon: float) -> Array:
     """Works from sums over each channel, so that `x` may be in any memory order."""
     members = x.shape[1] // max(1, groups)
@@ -141,10 +151,10 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, epsilon:
         mean: Array = sums / count
         return mean
 
-    y: Array = x - group_mean(spatial_sum(x))
-    variance = group_mean(_spatial_sum_of_squares(y))
-    y *= per_channel("the scale", widened(scale), x) / np.sqrt(variance + epsilon)
-    y += per_channel("the bias", widened(bias), x)
+    y: Array = x - _along_lines(group_mean(spatial_sum(x)), x)
+    deviation = np.sqrt(group_mean(_spatial_sum_of_squares(y)) + epsilon)
+    y *= _along_lines(per_channel("the scale", widened(scale), x) / deviation, x)
+    y += _along_lines(per_channel("the bias", widened(bias), x)[None], x)
     return y
 
 

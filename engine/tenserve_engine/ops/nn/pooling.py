@@ -14,6 +14,7 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice, require_rank
 from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.strided import reduce_axes
 
 
 def pooled_shape(site: Site) -> Shape:
@@ -183,13 +184,8 @@ def _exponent(p: float) -> float:
 def spatial_sum(x: Array) -> Array:
     """Sums all axes after the second, with bounded rounding error in any memory order."""
     require_rank(x, 2)
-    if x.flags.c_contiguous:
-        total: Array = np.add.reduce(x, tuple(range(2, x.ndim)), keepdims=True)
-        return total
-    # numpy sums pairwise only along memory, so elsewhere keep each chain of additions short.
-    for axis in range(2, x.ndim):
-        x = np.add.reduce(x, axis, keepdims=True)
-    return x
+    total: Array = reduce_axes(np.add, x, tuple(range(2, x.ndim)), True)
+    return total
 
 
 @op("GlobalAveragePool", shape=globally_pooled_shape, rows=images_and_channels)
@@ -200,7 +196,7 @@ def global_average_pool(x: Array, /) -> Array:
 @op("GlobalMaxPool", shape=globally_pooled_shape, rows=images_and_channels)
 def global_max_pool(x: Array, /) -> Array:
     require_rank(x, 2)
-    y: Array = widened(x).max(tuple(range(2, x.ndim)), keepdims=True, initial=-np.inf)
+    y: Array = reduce_axes(np.maximum, widened(x), tuple(range(2, x.ndim)), True, initial=-np.inf)
     return y.astype(x.dtype, copy=False)
 
 

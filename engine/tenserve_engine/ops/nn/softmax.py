@@ -11,11 +11,13 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import normalize_axis
 from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.strided import with_long_runs
 
 
 def _below_largest(x: Array, axis: int) -> Array:
-    wide = widened(x)
-    largest = np.maximum.reduce(wide, normalize_axis(axis, x.ndim), keepdims=True, initial=-np.inf)
+    axis = normalize_axis(axis, x.ndim)
+    wide = with_long_runs(widened(x), axis)
+    largest = np.maximum.reduce(wide, axis, keepdims=True, initial=-np.inf)
     shifted: Array = wide - largest
     return shifted
 

@@ -1,5 +1,7 @@
 """Reading elements by index."""
 
+import math
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
@@ -8,6 +10,9 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import along, not_integers, require_indices, require_rank
 from tenserve_engine.ops.tensor.rules import moves_elements, replaced, static
+from tenserve_engine.ops.tensor.strided import without_repeats
+
+_WORTH_FLATTENING = 8192
 
 
 def _gather_rows(site: Site, position: int, axis: int) -> int | None:
@@ -52,11 +57,24 @@ def element_index(data: Array, indices: Array, axis: int) -> tuple[Array, ...]:
             f"indices of shape {list(indices.shape)} do not fit data of shape {list(data.shape)}: "
             f"they need the same rank, and may be larger only on axis {axis}"
         )
-    require_indices(indices, axis, data.shape[axis])
+    require_indices(without_repeats(indices), axis, data.shape[axis])
     if not indices.size:
         return (indices,) * data.ndim
     grid = np.indices(indices.shape, sparse=True)
     return (*grid[:axis], indices, *grid[axis + 1 :])
+
+
+def flat_offsets(shape: tuple[int, ...], index: tuple[Array, ...]) -> Array:
+    """Where the elements or slices that a checked index names begin, in row-major order."""
+    terms = []
+    for axis, positions in enumerate(index):
+        distinct = without_repeats(positions).astype(np.intp)
+        if distinct.min(initial=0) < 0:
+            distinct[distinct < 0] += shape[axis]
+        distinct *= math.prod(shape[axis + 1 :])
+        terms.append(distinct)
+    first, *others = sorted(terms, key=np.size)
+    return np.broadcast_to(sum(others, first), np.broadcast_shapes(*(i.shape for i in index)))
 
 
 def _gather_elements_rows(site: Site, position: int, axis: int) -> int | None:
@@ -67,7 +85,10 @@ def _gather_elements_rows(site: Site, position: int, axis: int) -> int | None:
 
 @op("GatherElements", since=11, shape=lambda site: site.shape(1), rows=_gather_elements_rows)
 def gather_elements(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
-    return data[element_index(data, indices, axis)]
+    index = element_index(data, indices, axis)
+    if indices.size < _WORTH_FLATTENING or not (data.flags.c_contiguous and data.flags.aligned):
+        return data[index]
+    return data.take(flat_offsets(data.shape, index))
 
 
 def tuple_index(data: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:

@@ -13,6 +13,8 @@ from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import integer, require_choice, require_rank, sizes
 from tenserve_engine.ops.tensor.rules import moves_elements, same_axis_except
 
+_WORTH_INTERLEAVING = 1024
+
 
 def _permutation(site: Site) -> list[int]:
     rank = site.rank(0)
@@ -58,7 +60,14 @@ def depth_to_space(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
         blocks = x.reshape(batch, block, block, depth, height, width).transpose(0, 3, 4, 1, 5, 2)
     else:
         blocks = x.reshape(batch, depth, block, block, height, width).transpose(0, 1, 4, 2, 5, 3)
-    return blocks.reshape(batch, depth, height * block, width * block)
+    shape = batch, depth, height * block, width * block
+    if x.size < _WORTH_INTERLEAVING * block * block:
+        return blocks.reshape(shape)
+    # In one copy, numpy would start a loop for every `block` elements.
+    y = np.empty(shape, x.dtype)
+    for row, column in np.ndindex(block, block):
+        y[:, :, row::block, column::block] = blocks[:, :, :, row, :, column]
+    return y
 
 
 def _space_to_depth_shape(site: Site) -> Shape:

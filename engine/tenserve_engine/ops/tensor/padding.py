@@ -68,22 +68,28 @@ def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any =
     kept = along(x, 0, *(slice(max(-a, 0), b if b < 0 else None) for a, b in amounts))
     if list(kept.shape) == shape:
         return kept
-    if mode == "constant" or 0 in shape:
-        if fill is None:
-            fill = "" if x.dtype == dtypes.STRING else 0
-        result = np.full_like(x, fill, shape=shape)
-        starts = (max(before, 0) for before, _ in amounts)
-        result[tuple(slice(s, s + size) for s, size in zip(starts, kept.shape, strict=True))] = kept
-        return result
-    if not kept.size:
+    if mode != "constant" and not kept.size and 0 not in shape:
         raise OperatorError(f"mode {mode!r} cannot pad shape {list(kept.shape)}, which is empty")
-    for axis, (before, after) in enumerate(amounts):
-        if before > 0 or after > 0:
-            size = kept.shape[axis]
-            head = along(kept, axis, _sources(np.arange(-before, 0), size, mode))
-            tail = along(kept, axis, _sources(np.arange(size, size + after), size, mode))
-            kept = np.concatenate([head, kept, tail], axis)
-    return kept
+    if fill is None:
+        fill = "" if x.dtype == dtypes.STRING else 0
+    if not kept.size:
+        return np.full_like(x, fill, shape=shape)
+    result = np.empty_like(x, shape=shape)
+    starts = [max(before, 0) for before, _ in amounts]
+    inside = [slice(start, start + size) for start, size in zip(starts, kept.shape, strict=True)]
+    result[*inside] = kept
+    for axis, (start, size) in enumerate(zip(starts, kept.shape, strict=True)):
+        # Earlier axes are already padded, so their margins supply the corners.
+        band = along(result, axis + 1, *inside[axis + 1 :])
+        for low, high in ((0, start), (start + size, shape[axis])):
+            if low < high:
+                margin = along(band, axis, slice(low, high))
+                if mode == "constant":
+                    margin[...] = fill
+                else:
+                    sources = _sources(np.arange(low, high) - start, size, mode)
+                    margin[...] = along(band, axis, start + sources)
+    return result
 
 
 def _sources(positions: Array, size: int, mode: str) -> Array:

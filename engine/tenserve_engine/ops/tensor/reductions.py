@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -11,16 +10,13 @@ from tenserve_engine.ir import Array, Dim, DType, dims
 from tenserve_engine.ops.registry import PartialShape, ValuesRule, op
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 from tenserve_engine.ops.tensor.arithmetic import div
-from tenserve_engine.ops.tensor.operands import along, integers
+from tenserve_engine.ops.tensor.operands import integers
 from tenserve_engine.ops.tensor.precision import in_float, widened
 from tenserve_engine.ops.tensor.rules import RulesWithValues, element_count, is_known
+from tenserve_engine.ops.tensor.strided import reduce_axes
 
 Axes: TypeAlias = tuple[int, ...]
 _Reduction: TypeAlias = Callable[[Array, Axes, bool], Any]
-
-# numpy starts a loop for each row, so many short rows are quicker to combine column by column.
-_MANY_ROWS = 4096
-_SHORT_AXIS = 8
 
 
 def _chosen_axes(axes: Sequence[int], rank: int, noop_with_empty_axes: int) -> Axes:
@@ -97,14 +93,6 @@ def _reduction(
     return declare
 
 
-def _reduce(ufunc: np.ufunc, x: Array, axes: Axes, keepdims: bool, **initial: Any) -> Any:
-    if x.size > _MANY_ROWS and len(axes) == 1 and 1 < x.shape[axes[0]] <= _SHORT_AXIS:
-        slices = (along(x, axes[0], slice(i, i + 1)) for i in range(x.shape[axes[0]]))
-        result = reduce(ufunc, slices)
-        return result if keepdims else result.squeeze(axes)
-    return ufunc.reduce(x, axes, x.dtype, keepdims=keepdims, **initial)
-
-
 def _limits(dtype: DType) -> tuple[Any, Any]:
     if dtype.kind in "iu":
         return np.iinfo(dtype).min, np.iinfo(dtype).max
@@ -113,22 +101,22 @@ def _limits(dtype: DType) -> tuple[Any, Any]:
 
 @_reduction("ReduceSum", axes_input_since=13, on_dimensions=lambda a, b: a + b)
 def _sum(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return _reduce(np.add, x, axes, keepdims)
+    return reduce_axes(np.add, x, axes, keepdims)
 
 
 @_reduction("ReduceProd", on_dimensions=lambda a, b: a * b)
 def _product(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return _reduce(np.multiply, x, axes, keepdims)
+    return reduce_axes(np.multiply, x, axes, keepdims)
 
 
 @_reduction("ReduceMax", on_dimensions=dims.maximum)
 def _largest(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return _reduce(np.maximum, x, axes, keepdims, initial=_limits(x.dtype)[0])
+    return reduce_axes(np.maximum, x, axes, keepdims, initial=_limits(x.dtype)[0])
 
 
 @_reduction("ReduceMin", on_dimensions=dims.minimum)
 def _smallest(x: Array, axes: Axes, keepdims: bool) -> Any:
-    return _reduce(np.minimum, x, axes, keepdims, initial=_limits(x.dtype)[1])
+    return reduce_axes(np.minimum, x, axes, keepdims, initial=_limits(x.dtype)[1])
 
 
 @_reduction("ReduceMean")

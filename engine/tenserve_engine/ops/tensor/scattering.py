@@ -10,7 +10,7 @@ from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.gathering import element_index, tuple_index
+from tenserve_engine.ops.tensor.gathering import element_index, flat_offsets, tuple_index
 from tenserve_engine.ops.tensor.operands import integers, mixed_types, require_choice
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.rules import static
@@ -49,8 +49,9 @@ def _accumulated(ufunc: np.ufunc, data: Array, index: tuple[Array, ...], updates
     if updates.size:
         # `at` is many times faster on vectors than on anything else.
         width = math.prod(data.shape[len(index) :])
-        starts = np.ravel_multi_index(index, data.shape[: len(index)], mode="wrap") * width
-        offsets = np.add.outer(starts, np.arange(width))
+        offsets = flat_offsets(data.shape, index)
+        if width > 1:
+            offsets = np.add.outer(offsets, np.arange(width))
         ufunc.at(result.ravel(), offsets.ravel(), widened(updates).ravel())
     return result.astype(data.dtype, copy=False)
 
