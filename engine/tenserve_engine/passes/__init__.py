@@ -7,7 +7,6 @@ import numpy as np
 
 from tenserve_engine.ir import Graph
 from tenserve_engine.ops import Registry
-from tenserve_engine.ops.registry import MICROSOFT
 from tenserve_engine.passes import (
     activations,
     attention,
@@ -16,6 +15,7 @@ from tenserve_engine.passes import (
     precision,
     products,
     quantized,
+    standard_attention,
     vendor,
 )
 from tenserve_engine.passes.folding import Folding
@@ -37,8 +37,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
         _apply(precision.RULES, graph, operators)
         simplify()
-    if any(node.domain == MICROSOFT for node in graph.all_nodes()):
-        _apply(vendor.RULES, graph, operators)
+    if _apply([*vendor.RULES, *standard_attention.RULES], graph, operators):
         simplify()
     # Large patterns come first, before smaller ones take their parts.
     _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
@@ -53,10 +52,13 @@ def lower(graph: Graph, operators: Registry) -> None:
         _apply(products.LOWERING, graph, operators)
 
 
-def _apply(rules: Sequence[Rule], graph: Graph, operators: Registry) -> None:
+def _apply(rules: Sequence[Rule], graph: Graph, operators: Registry) -> bool:
+    """Says whether the graph had any operator that the rules are about."""
     present = set(map(kind_of, graph.all_nodes()))
-    if any(rule.kinds is None or rule.kinds & present for rule in rules):
+    applies = any(rule.kinds is None or rule.kinds & present for rule in rules)
+    if applies:
         _sweep(graph, operators, lambda _: rules)
+    return applies
 
 
 def _sweep(

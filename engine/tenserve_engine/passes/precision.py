@@ -17,6 +17,7 @@ _ARITHMETIC = {
     *(("", name) for name in ("Conv", "ConvTranspose", "AveragePool", "GlobalAveragePool")),
     *(("", f"{kind}Normalization") for kind in ("Batch", "Instance", "Layer", "RMS")),
     *(("", name) for name in ("SimplifiedLayerNormalization", "ReduceMean", "ReduceSum")),
+    ("", "Attention"),
     *((MICROSOFT, f"{kind}Gelu") for kind in ("", "Bias", "Fast", "Quick")),
     *((MICROSOFT, f"Skip{kind}LayerNormalization") for kind in ("", "Simplified")),
     *((MICROSOFT, name) for name in ("MatMulNBits", "FusedMatMul", "FusedConv", "FusedGemm")),

@@ -166,10 +166,12 @@ def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
         return None
     if min(pads) < 0 or before[:2].any() or after[:2].any():
         return None
-    if own["auto_pad"] != "NOTSET" or len(own["pads"]) not in (0, 2 * rank - 4):
+    if own["auto_pad"] not in ("NOTSET", "VALID") or len(own["pads"]) not in (0, 2 * rank - 4):
+        return None
+    if own["auto_pad"] == "VALID" and any(own["pads"]):
         return None
     total = np.concatenate([before[2:], after[2:]]) + (own["pads"] or 0)
-    return changed(edit, result, {0: x}, pads=tuple(total.tolist()))
+    return changed(edit, result, {0: x}, pads=tuple(total.tolist()), auto_pad="NOTSET")
 
 
 LOWERING = [matmul_to_linear, gemm_to_linear, convolution_to_fused]

@@ -1,13 +1,14 @@
-"""Turns products with quantized weights into the fused operators."""
+"""Turns products with quantized weights into those that kernels take."""
 
 from functools import partial
 
 import numpy as np
 
-from tenserve_engine.ir import Value
+from tenserve_engine.ir import Array, Value
+from tenserve_engine.ir.dtypes import FLOAT32, INT32, to_code
 from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.passes.patterns import microsoft, ops
-from tenserve_engine.passes.queries import input_of, is_float32
+from tenserve_engine.passes.queries import input_of, is_float32, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
 from tenserve_engine.storage.cache import Cache
 
@@ -53,6 +54,62 @@ def fuse_integer_linear(
     return edit.fuse("IntegerLinear", x, weight, x_zero, weight_zero, scale)
 
 
+def _per_filter(value: Value | None, weight: Array) -> Array | None:
+    """A constant with one number in all or one for each filter, to broadcast over the weight."""
+    if value is None:
+        return np.zeros((), np.float32)
+    if value.constant is None or value.shape not in (*_ONE_NUMBER, weight.shape[:1]):
+        return None
+    return value.constant.astype(np.float32).reshape(-1, *[1] * (weight.ndim - 1))
+
+
+def _centred(weight: Value, zero_point: Value | None) -> Array | None:
+    if weight.constant is None or weight.dtype not in _BYTES:
+        return None
+    zero = _per_filter(zero_point, weight.constant)
+    return None if zero is None else weight.constant.astype(np.float32) - zero
+
+
+@rule(lambda x, weight: ops.Cast(ops.ConvInteger(x, weight).named("sums")))
+def integer_convolution_to_float(edit: Editor, x: Value, weight: Value, sums: Value) -> Replacement:
+    """Sums that are at once made floats can be summed as floats."""
+    x_zero, centred = input_of(sums, 2), _centred(weight, input_of(sums, 3))
+    if centred is None or x.dtype not in _BYTES or not is_float32(edit.result):
+        return None
+    if not x.rank or (x_zero and x_zero.shape not in _ONE_NUMBER):
+        return None
+    levels = edit.add("Cast", x, to=to_code(FLOAT32))
+    if x_zero:
+        levels = edit.add("Sub", levels, edit.add("Cast", x_zero, to=to_code(FLOAT32)))
+    return edit.add("Conv", levels, Value.of(centred), **edit.attributes(sums))
+
+
+@rule(lambda x: ops.QLinearConv(x))
+def quantized_convolution_to_float(edit: Editor, x: Value) -> Replacement:
+    """Spells it as a file in QDQ form would."""
+    x_scale, x_zero, weight, scale, zero, y_scale, y_zero, bias = (
+        input_of(edit.result, position) for position in range(1, 9)
+    )
+    centred, x_step = _centred(weight, zero) if weight else None, number(x_scale)
+    steps = None if centred is None else _per_filter(scale, centred)
+    if centred is None or steps is None or x_step is None or number(y_scale) is None:
+        return None
+    if any(point is None or point.shape not in _ONE_NUMBER for point in (x_zero, y_zero)):
+        return None
+    if bias:
+        if bias.constant is None or bias.dtype != INT32 or bias.shape != centred.shape[:1]:
+            return None
+        bias = Value.of((bias.constant * steps.ravel() * x_step).astype(np.float32))
+    real = edit.add("DequantizeLinear", x, x_scale, x_zero)
+    y = edit.add("Conv", real, Value.of(centred * steps), bias, **edit.attributes(edit.result))
+    return edit.add("QuantizeLinear", y, y_scale, y_zero)
+
+
 def rules(cache: Cache) -> list[Rule]:
     blocks = rule(lambda x: microsoft.MatMulNBits(x))
-    return [blocks(partial(_block_quantized_to_linear, cache=cache)), fuse_integer_linear]
+    return [
+        blocks(partial(_block_quantized_to_linear, cache=cache)),
+        fuse_integer_linear,
+        integer_convolution_to_float,
+        quantized_convolution_to_float,
+    ]

@@ -128,6 +128,13 @@ def drop_change_to_same_shape(edit: Editor, x: Value) -> Replacement:
     return x if known and forward and x.shape is not None and x.shape == result.shape else None
 
 
+@rule(lambda x, amounts: ops.Pad(x, amounts))
+def drop_padding_by_nothing(edit: Editor, x: Value, amounts: Value) -> Replacement:
+    if amounts.constant is None or amounts.constant.any():
+        return None
+    return x if x.shape is not None and x.shape == edit.result.shape else None
+
+
 @rule(lambda x, one: ops.Mul(x, one) | ops.Div(x, one))
 def drop_scaling_by_one(edit: Editor, x: Value, one: Value) -> Replacement:
     return x if number(one, x) == 1 else None
@@ -140,6 +147,7 @@ _IDENTITIES = [
     cast_to_known_type,
     drop_dropout,
     drop_change_to_same_shape,
+    drop_padding_by_nothing,
     drop_scaling_by_one,
 ]
 

@@ -31,6 +31,7 @@ CONSTANTS = {
     "rest": np.array([-1]),
     "rows": np.array([-1, 8]),
     "margins": np.array([0, 0, 1, 0, 0, 0, 2, 1]),
+    "nothing": np.zeros(8, np.int64),
     "wider": np.array([1, 0, 0, 0, 0, 0, 0, 0]),
 }
 
@@ -108,6 +109,11 @@ CASES = {
         "n = BatchNormalization(h, c, c, c, positive); t = Sub(n, per_channel); y = Relu(t)",
         ["Conv"],
     ),
+    "padding-before-a-valid-convolution": (
+        'padded = Pad(x, margins); y = Conv<auto_pad = "VALID">(padded, kernel)',
+        ["Conv"],
+    ),
+    "padding-by-nothing": ("padded = Pad(x, nothing); y = Sin(padded)", ["Sin"]),
     "padding-of-the-batch": ("padded = Pad(x, wider); y = Conv(padded, kernel)", ["Pad", "Conv"]),
     "bias-along-the-width": (
         "h = Conv<pads = [1, 1, 1, 1]>(x, kernel); y = Add(h, b)",

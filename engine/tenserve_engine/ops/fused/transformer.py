@@ -4,10 +4,13 @@ import math
 
 import numpy as np
 
+from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ir.dtypes import BOOL, FLOAT32
 from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.nn.attention.core import as_bias
 from tenserve_engine.ops.nn.softmax import softmax
-from tenserve_engine.ops.registry import FUSED, op
+from tenserve_engine.ops.registry import FUSED, PartialShape, op
 from tenserve_engine.ops.rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.arithmetic import add
@@ -56,6 +59,27 @@ def attention(
     if zero_undefined:
         weights[np.isnan(weights)] = 0
     return matmul(weights, values)
+
+
+def _mask_bias_shapes(site: Site) -> list[PartialShape | None]:
+    rows = site.shape(0)[:-1]
+    return [(*rows, site.dims(1)[0]), (*rows, 1)]
+
+
+@op("MaskBias", domain=FUSED, shape=_mask_bias_shapes, dtype=lambda _: FLOAT32)
+def mask_bias(mask: Array, keys: Array, /) -> tuple[Array, Array]:
+    """The mask of the standard's Attention as a term of the scores, and a factor of the result.
+
+    Keys past its end are hidden. A query that sees no key has a term of 0 and a factor of 0.
+    """
+    *rows, covered = mask.shape
+    if covered > keys.item():
+        raise OperatorError(f"the mask has shape {list(mask.shape)}, but there are {keys[0]} keys")
+    bias = np.full((*rows, keys.item()), -np.inf, np.float32)
+    bias[..., :covered] = as_bias(mask) if mask.dtype == BOOL else mask
+    sighted = (bias != -np.inf).any(-1, keepdims=True)
+    np.copyto(bias, 0, where=~sighted)
+    return bias, sighted.astype(np.float32)
 
 
 @op("Normalize", domain=FUSED, shape=like_input, dtype=input_dtype)

@@ -1,0 +1,83 @@
+"""Turns the standard's Attention operator, in its usual forms, into the fused one."""
+
+from typing import Any
+
+from tenserve_engine.ir import Shape, Value
+from tenserve_engine.ir.dtypes import BOOL, FLOAT32
+from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.passes.patterns import ops
+from tenserve_engine.passes.queries import input_of, integers, is_float32, may_equal
+from tenserve_engine.passes.rewriter import Editor, Replacement, rule
+
+_BY_HEAD = (0, 2, 1, 3)
+
+
+def _is_plain(attributes: dict[str, Any]) -> bool:
+    unbounded = attributes["left_window_size"] == attributes["right_window_size"] == -1
+    return unbounded and not attributes["softcap"] and attributes["scale"] != 0
+
+
+def _in_heads(edit: Editor, x: Value, heads: int) -> Value:
+    """[batch, token, feature] as [batch, head, token, depth]; other shapes as they are."""
+    width = x.shape[2] if x.shape and x.rank == 3 else None
+    if not isinstance(width, int) or heads < 1 or not width or width % heads:
+        return x
+    split = edit.add("Reshape", x, integers(0, 0, heads, width // heads))
+    return edit.add("Transpose", split, perm=_BY_HEAD)
+
+
+def _may_mask(mask: Value, rows: Shape) -> bool:
+    """`rows` is the shape of the scores without their last axis."""
+    if not mask.shape or len(mask.shape) > 4 or mask.dtype not in (BOOL, FLOAT32):
+        return False
+    pairs = zip(mask.shape[-2::-1], rows[::-1], strict=False)
+    return all(own == 1 or may_equal((own,), (size,)) for own, size in pairs)
+
+
+@rule(lambda query, key, value: ops.Attention(query, key, value))
+def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Replacement:
+    attributes, mask = edit.attributes(edit.result), input_of(edit.result, 3)
+    has_cache = len(edit.root.inputs) > 4 or len(edit.root.outputs) > 1
+    if has_cache or not _is_plain(attributes) or not is_float32(query, key, value):
+        return None
+    if not query.rank == key.rank == value.rank or attributes["softmax_precision"] > 1:
+        return None
+    q = _in_heads(edit, query, attributes["q_num_heads"])
+    k, v = (_in_heads(edit, x, attributes["kv_num_heads"]) for x in (key, value))
+    if not (q.shape and k.shape and v.shape) or {q.rank, k.rank, v.rank} != {4}:
+        return None
+    (batch, heads, tokens, depth), (_, shared, keys, _) = q.shape, k.shape
+    if not (isinstance(heads, int) and isinstance(shared, int) and isinstance(depth, int)):
+        return None
+    expected = batch, shared, keys, depth
+    if (
+        heads % shared
+        or not may_equal(k.shape, expected)
+        or not may_equal(v.shape[:3], expected[:3])
+    ):
+        return None
+    causal = bool(attributes["is_causal"])
+    if (causal and (mask or tokens != keys)) or (mask and not _may_mask(mask, q.shape[:3])):
+        return None
+
+    bias = sighted = None
+    if mask:
+        count = edit.add("Shape", k, start=2, end=3)
+        bias, sighted = edit.add_node("MaskBias", FUSED, 1, [mask, count], {}, 2)
+    y = edit.fuse(
+        "Attention",
+        *(q, edit.add("Transpose", k, perm=(0, 1, 3, 2)), v, bias),
+        scale=attributes["scale"] or depth**-0.5,
+        causal=causal,
+        group=heads // shared,
+    )
+    if sighted:
+        y = edit.add("Mul", y, sighted)
+    if query.rank == 4:
+        return y
+    width = heads * v.shape[3]
+    assert isinstance(width, int)
+    return edit.add("Reshape", edit.add("Transpose", y, perm=_BY_HEAD), integers(0, 0, width))
+
+
+RULES = [lower_attention]
