@@ -1,7 +1,9 @@
 """Kernels for convolutions over one or two spatial axes."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
-from functools import lru_cache, partial
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,19 +11,16 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import WindowJob
-from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout
-from tenserve_engine.kernels.packing import (
-    NO_ACTIVATION,
-    Activation,
-    packed,
-    per_column,
-)
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout
+from tenserve_engine.kernels.packing import NO_ACTIVATION, Activation, packed, per_column
 from tenserve_engine.kernels.programs import program_of
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import LANES
 from tenserve_engine.kernels.transforms import transforms
 from tenserve_engine.kernels.windows import (
     Sweep,
+    channels_first,
+    channels_last,
     channelwise_job,
     dense_job,
     product_job,
@@ -37,16 +36,39 @@ _FEW_CHANNELS = 16
 _WINOGRAD_CHANNELS = 24
 
 
-def channels_last(x: Array) -> Array:
-    """A view of [N, C, H, W] or [N, C, W] as [N, H, W, C]."""
-    return x.transpose(0, 2, 3, 1) if x.ndim == 4 else x.transpose(0, 2, 1)[:, None]
+class _Call(NamedTuple):
+    """One convolution's output side. Its arrays are channels-last."""
+
+    workspace: Workspace
+    geometry: Geometry
+    residual: Array | None
+    activation: Activation
+    out: Array
+
+    def job(self, make: Callable[..., WindowJob], source: Array, *details: int) -> WindowJob:
+        layout, channels = (source.shape, source.strides), self.out.shape[-1]
+        threads, bounds = self.workspace.threads, self.activation.bounds
+        return _job(make, threads, layout, self.geometry, channels, bounds, *details)
+
+    @property
+    def last_operands(self) -> tuple[Array | None, ...]:
+        return self.residual, self.activation.program, self.out
 
 
-def channels_first(out: Array, rank: int) -> Array:
-    return out.transpose(0, 3, 1, 2) if rank == 4 else out[:, 0].transpose(0, 2, 1)
+@lru_cache(maxsize=PLANS_KEPT)
+def _job(
+    make: Callable[..., WindowJob],
+    threads: int,
+    source: Layout,
+    geometry: Geometry,
+    out_channels: int,
+    bounds: tuple[float, float],
+    *details: int,
+) -> WindowJob:
+    return make(threads, Sweep.of(source, geometry, out_channels, bounds), *details)
 
 
-class _Convolution:
+class _Convolution(ABC):
     """What all methods share: checks, layout, and a residual that turns out to broadcast."""
 
     window_type = Window
@@ -61,52 +83,28 @@ class _Convolution:
         self._activation = Activation.of(self._formula)
 
     def __call__(self, x: Array, residual: Array | None) -> Array:
-        rank = x.ndim
-        if rank != len(self._kernel) + 2 or x.shape[1] != self._channels:
+        if x.ndim != len(self._kernel) + 2 or x.shape[1] != self._channels:
             raise OperatorError(
                 f"the input must have rank {len(self._kernel) + 2} and {self._channels} "
                 f"channels on axis 1, but its shape is {list(x.shape)}"
             )
-        geometry = self._window.over(x.shape[2:], self._kernel)
+        workspace, geometry = current.get(), self._window.over(x.shape[2:], self._kernel)
         sizes = geometry.windows if self.window_type is Window else geometry.image
-        workspace = current.get()
         out = workspace.empty((len(x), *(1, *sizes)[-2:], self._out_channels))
-        result = channels_first(out, rank)
-        fits = residual is None or residual.shape == result.shape
+        result = channels_first(out, x.ndim)
         if not x.size:
-            workspace.settle()
-            out[...], fits = self._bias, False
-        elif fits:
+            self._copier.copy(workspace, self._bias, out)
+        elif residual is None or residual.shape == result.shape:
             if residual is not None:
                 residual = self._copier.dense(workspace, channels_last(residual))
-            self._run(workspace, channels_last(x), geometry, residual, self._activation, out)
+            self._run(channels_last(x), _Call(workspace, geometry, residual, self._activation, out))
+            return result
         else:
-            self._run(workspace, channels_last(x), geometry, None, NO_ACTIVATION, out)
-        return result if fits else settled(finish)(result, residual, self._formula)
+            self._run(channels_last(x), _Call(workspace, geometry, None, NO_ACTIVATION, out))
+        return settled(finish)(result, residual, self._formula)
 
-    def _run(
-        self,
-        workspace: Workspace,
-        x: Array,
-        geometry: Geometry,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        raise NotImplementedError
-
-
-@lru_cache(maxsize=PLANS_KEPT)
-def _job(
-    make: Callable[..., WindowJob],
-    threads: int,
-    source: Layout,
-    geometry: Geometry,
-    out_channels: int,
-    bounds: tuple[float, float],
-    *details: int,
-) -> WindowJob:
-    return make(threads, Sweep.of(source, geometry, out_channels, bounds), *details)
+    @abstractmethod
+    def _run(self, x: Array, call: _Call) -> None: ...
 
 
 def _line_job(threads: int, sweep: Sweep, depth: int) -> WindowJob:
@@ -130,27 +128,15 @@ class _Direct(_Convolution):
 
         self._panels = packed(request, f"convolution in {groups} groups", [weight], matrix)
 
-    def _run(
-        self,
-        workspace: Workspace,
-        x: Array,
-        geometry: Geometry,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        make: Callable[..., WindowJob]
-        details: Ints
+    def _run(self, x: Array, call: _Call) -> None:
         if self._reads_lines:
-            x = self._padded(workspace, x, geometry)
-            make, details = _line_job, (self._channels * self._kernel[-1],)
+            x = self._padded(call.workspace, x, call.geometry)
+            job = call.job(_line_job, x, self._channels * self._kernel[-1])
         else:
-            x = self._copier.with_adjacent_columns(workspace, x)
-            make, details = product_job, (self._channels // self._groups, self._groups)
-        source, (bounds, program) = (x.shape, x.strides), activation
-        job = _job(make, workspace.threads, source, geometry, self._out_channels, bounds, *details)
-        operands = x, self._panels, self._zeros, None, self._bias, residual, program, out
-        workspace.launch(self._code, job, *operands)
+            x = self._copier.with_adjacent_columns(call.workspace, x)
+            job = call.job(product_job, x, self._channels // self._groups, self._groups)
+        operands = x, self._panels, self._zeros, None, self._bias
+        call.workspace.launch(self._code, job, *operands, *call.last_operands)
 
     def _padded(self, workspace: Workspace, x: Array, geometry: Geometry) -> Array:
         images, height, width, channels = x.shape
@@ -173,24 +159,16 @@ class _Winograd(_Convolution):
         def matrix() -> Array:
             both_axes = np.kron(transforms(side).weights, transforms(side).weights)
             points = both_axes @ weight.transpose(2, 3, 1, 0).reshape(9, -1)
-            return points.astype(np.float32).reshape(-1, len(weight))
+            transformed: Array = points.astype(np.float32).reshape(-1, len(weight))
+            return transformed
 
         self._panels = packed(request, f"Winograd tiles of {side}", [weight], matrix)
 
-    def _run(
-        self,
-        workspace: Workspace,
-        x: Array,
-        geometry: Geometry,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        x = self._copier.with_adjacent_columns(workspace, x)
-        source, (bounds, program), threads = (x.shape, x.strides), activation, workspace.threads
-        job = _job(winograd_job, threads, source, geometry, self._out_channels, bounds, self._side)
-        operands = x, self._panels, self._zeros, self._bias, residual, program, out
-        workspace.launch(self._code, job, *operands)
+    def _run(self, x: Array, call: _Call) -> None:
+        x = self._copier.with_adjacent_columns(call.workspace, x)
+        job = call.job(winograd_job, x, self._side)
+        operands = x, self._panels, self._zeros, self._bias
+        call.workspace.launch(self._code, job, *operands, *call.last_operands)
 
 
 def _winograd_side(weight: Array, out: Shape | None) -> int:
@@ -205,23 +183,12 @@ class _Depthwise(_Convolution):
     def __init__(self, request: Request, weight: Array) -> None:
         super().__init__(request, weight, len(weight), len(weight))
         self._code = request.code("channelwise.convolve")
-        self._weights = request.cache.array(
-            "depthwise", [weight], partial(np.moveaxis, weight, 0, -1)
-        )
+        self._taps = request.cache.array("depthwise", [weight], lambda: np.moveaxis(weight, 0, -1))
 
-    def _run(
-        self,
-        workspace: Workspace,
-        x: Array,
-        geometry: Geometry,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        x = self._copier.with_adjacent_columns(workspace, x)
-        source, (bounds, program) = (x.shape, x.strides), activation
-        job = _job(channelwise_job, workspace.threads, source, geometry, self._channels, bounds)
-        workspace.launch(self._code, job, x, self._weights, self._bias, residual, program, out)
+    def _run(self, x: Array, call: _Call) -> None:
+        x = self._copier.with_adjacent_columns(call.workspace, x)
+        job = call.job(channelwise_job, x)
+        call.workspace.launch(self._code, job, x, self._taps, self._bias, *call.last_operands)
 
 
 def _overlap_job(threads: int, sweep: Sweep, *image: int) -> WindowJob:
@@ -235,51 +202,41 @@ class _Transposed(_Convolution):
 
     def __init__(self, request: Request, weight: Array) -> None:
         super().__init__(request, weight, len(weight), weight.shape[1])
-        self._multiply, self._overlap = map(request.code, ["product.floats", "channelwise.overlap"])
-        self._patch_size = weight[0].size
-        self._panels = packed(
-            request,
-            "patches",
-            [weight],
-            lambda: np.moveaxis(weight, 1, -1).reshape(len(weight), -1),
-        )
-        self._patch_bias = np.resize(self._bias, self._patch_size)
+        self._multiply = request.code("product.floats")
+        self._overlap = request.code("channelwise.overlap")
+        self._patch_bias = np.resize(self._bias, weight[0].size)
         self._program = self._formula and program_of(self._formula)
 
-    def _run(
-        self,
-        workspace: Workspace,
-        x: Array,
-        geometry: Geometry,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        images, height, width, _ = x.shape
-        patches = workspace.empty((images, height, width, self._patch_size))
-        tall = (1, *self._kernel)[-2]
+        def matrix() -> Array:
+            return np.moveaxis(weight, 1, -1).reshape(len(weight), -1)
+
+        self._panels = packed(request, "patches", [weight], matrix)
+
+    def _run(self, x: Array, call: _Call) -> None:
+        workspace, geometry, _, activation, out = call
         adjoin = geometry.kernel == geometry.strides and geometry.image == geometry.extent
         if adjoin and set(geometry.dilations) == {1} and not any(geometry.before):
             # Patches that only touch are the output already, in another order.
-            self._find_patches(workspace, x, self._patch_bias, activation, patches)
-            lines = patches.reshape(images, height, width, tall, -1).swapaxes(2, 3)
+            patches = self._patches(workspace, x, self._patch_bias, activation)
+            lines = patches.reshape(*x.shape[:3], (1, *self._kernel)[-2], -1).swapaxes(2, 3)
             self._copier.copy(workspace, lines, out.reshape(lines.shape))
-            return
-        self._find_patches(workspace, x, None, NO_ACTIVATION, patches)
-        source, channels = (patches.shape, patches.strides), self._out_channels
-        bounds, sizes = NO_ACTIVATION.bounds, out.shape[1:3]
-        job = _job(_overlap_job, workspace.threads, source, geometry, channels, bounds, *sizes)
-        program = None if activation is NO_ACTIVATION else self._program
-        workspace.launch(self._overlap, job, patches, self._bias, self._zeros, program, out)
+        else:
+            patches = self._patches(workspace, x, None, NO_ACTIVATION)
+            job = call.job(_overlap_job, patches, *out.shape[1:3])
+            workspace.launch(
+                self._overlap, job, patches, self._bias, self._zeros, self._program, out
+            )
 
-    def _find_patches(
-        self, workspace: Workspace, x: Array, bias: Array | None, activation: Activation, out: Array
-    ) -> None:
+    def _patches(
+        self, workspace: Workspace, x: Array, bias: Array | None, activation: Activation
+    ) -> Array:
         (rows, stride), (bounds, program) = self._copier.rows(workspace, x), activation
-        count, depth = x.size // self._channels, self._channels
-        job = dense_job(workspace.threads, count, stride, depth, self._patch_size, bounds)
+        depth, size = self._channels, len(self._patch_bias)
+        out = workspace.empty((*x.shape[:3], size))
+        job = dense_job(workspace.threads, x.size // depth, stride, depth, size, bounds)
         operands = rows, self._panels, None, None, bias, None, program, out
         workspace.launch(self._multiply, job, *operands)
+        return out
 
 
 def _weight_of(request: Request) -> Array | None:

@@ -7,13 +7,12 @@ import numpy as np
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.convolutions import channels_first, channels_last
 from tenserve_engine.kernels.jobs import ChannelwiseJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout
 from tenserve_engine.kernels.packing import NO_ACTIVATION
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import LANES
-from tenserve_engine.kernels.windows import Sweep, channelwise_job
+from tenserve_engine.kernels.windows import Sweep, channels_first, channels_last, channelwise_job
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.nn.windows import Geometry, Window
 

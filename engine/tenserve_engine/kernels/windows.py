@@ -3,6 +3,7 @@
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
+from tenserve_engine.ir import Array
 from tenserve_engine.kernels.jobs import (
     FORMULA_SCRATCH,
     ChannelwiseJob,
@@ -25,6 +26,15 @@ from tenserve_engine.ops.nn.windows import Geometry
 _DEPTH_BLOCK = 6144 // min(PANEL, 32)
 _MOST_TAPS_LOCATED = 2**16
 _CHANNELWISE_COST = 4
+
+
+def channels_last(x: Array) -> Array:
+    """A view of [N, C, H, W] or [N, C, W] as [N, H, W, C]."""
+    return x.transpose(0, 2, 3, 1) if x.ndim == 4 else x.transpose(0, 2, 1)[:, None]
+
+
+def channels_first(out: Array, rank: int) -> Array:
+    return out.transpose(0, 3, 1, 2) if rank == 4 else out[:, 0].transpose(0, 2, 1)
 
 
 class Sweep(NamedTuple):
