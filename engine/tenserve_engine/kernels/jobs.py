@@ -159,6 +159,18 @@ class FormulaJob(Job):
 
 
 @dataclass(frozen=True, kw_only=True)
+class ResampleJob(Job):
+    """The middle axis of a dense [outer, old, inner] array, resized to `new`."""
+
+    outer: int
+    old: int
+    new: int
+    inner: int
+    taps: int
+    task_rows: int
+
+
+@dataclass(frozen=True, kw_only=True)
 class RecurrentJob(Job):
     steps: int
     batch: int

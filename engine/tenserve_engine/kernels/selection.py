@@ -9,6 +9,7 @@ from tenserve_engine.kernels import (  # noqa: F401 (importing them declares the
     products,
     quantized,
     recurrent,
+    resizing,
     rows,
     views,
 )

@@ -95,6 +95,14 @@ def test_means_over_whole_images(node):
     assert_kernels_agree(model, {"x": normal(2, 43, 9, 7) + 1})
 
 
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize("sizes", [(2, 37, 20, 9), (2, 37, 3, 14), (2, 37, 5, 7), (2, 5, 5, 14)])
+def test_resizing(mode, sizes):
+    inputs = [normal(2, 37 if mode == "nearest" else sizes[1], 5, 7), None, None, np.array(sizes)]
+    case = Case("Resize", inputs, {"mode": mode})
+    assert_kernels_agree(case.model, case.feeds)
+
+
 def test_an_image_keeps_its_bits_beside_one_full_of_nan():
     case = Case("Conv", [normal(3, 32, 9, 9), normal(32, 32, 3, 3)], SAME, constants=(1,))
     model, x = load(case.model, kernels=True), case.feeds["x0"]

@@ -88,15 +88,16 @@ class Walk:
 
     def _alternatives(self, paths: Iterable[Callable[[], list[Outcome]]]) -> list[Outcome]:
         outcomes: list[Outcome] = []
-        dead_ends = []
+        # Not the exceptions themselves, whose frames would keep the model alive.
+        reasons = []
         for path in paths:
             try:
                 for outcome in path():
                     self._include(outcomes, outcome)
             except _DeadEnd as dead_end:
-                dead_ends.append(dead_end)
+                reasons.append(str(dead_end))
         if not outcomes:
-            raise dead_ends[0]
+            raise _DeadEnd(reasons[0])
         return outcomes
 
     def _include(self, outcomes: list[Outcome], new: Outcome) -> None:

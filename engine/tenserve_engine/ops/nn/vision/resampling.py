@@ -28,6 +28,10 @@ class Stretch(NamedTuple):
     start: float = 0.0
     end: float = 1.0
 
+    @property
+    def changes(self) -> bool:
+        return self != (self.old, self.old, 1, 0, 1)
+
 
 def _half_pixel(i: Array, s: Stretch) -> Array:
     return (i + 0.5) / s.scale - 0.5
@@ -102,7 +106,7 @@ class Filter:
         return self.coordinates == "tf_crop_and_resize"
 
     def resample(self, x: Array, stretches: Mapping[int, Stretch]) -> Array:
-        changed = {axis: s for axis, s in stretches.items() if s != (s.old, s.old, 1, 0, 1)}
+        changed = {axis: s for axis, s in stretches.items() if s.changes}
         shape = [changed[axis].new if axis in changed else n for axis, n in enumerate(x.shape)]
         if not changed:
             return x
@@ -116,8 +120,7 @@ class Filter:
         steps.sort(key=lambda step: (1, -step[0]) if step[1].new > step[1].old else (0, step[0]))
         outside = []
         for axis, stretch in steps:
-            find = _cached_taps if stretch.new + stretch.old <= _LONGEST_CACHED_AXIS else _taps
-            taps = find(self, stretch, y.dtype)
+            taps = self.taps(stretch, y.dtype)
             y = _resample_axis(y, axis, taps)
             if taps.outside is not None:
                 outside.append((slice(None),) * axis + (taps.outside,))
@@ -127,6 +130,10 @@ class Filter:
             limits = np.iinfo(x.dtype)
             y = np.rint(y).clip(limits.min, limits.max)
         return y.astype(x.dtype, copy=False).transpose(np.argsort(order))
+
+    def taps(self, stretch: Stretch, dtype: DType) -> _Taps:
+        find = _cached_taps if stretch.new + stretch.old <= _LONGEST_CACHED_AXIS else _taps
+        return find(self, stretch, dtype)
 
     def _working_dtype(self, dtype: DType) -> DType:
         if self.mode == "nearest":

@@ -129,8 +129,17 @@ class Resize:
         sizes: Array | None = None,
         /,
     ) -> Array:
-        axes = _resized_axes(self.axes, x.ndim)
-        old = tuple(x.shape[axis] for axis in axes)
+        return self.filter.resample(x, self.stretches(x.shape, roi, scales, sizes))
+
+    def stretches(
+        self,
+        shape: Ints,
+        roi: Array | None = None,
+        scales: Array | None = None,
+        sizes: Array | None = None,
+    ) -> dict[int, Stretch]:
+        axes = _resized_axes(self.axes, len(shape))
+        old = tuple(shape[axis] for axis in axes)
         if sizes is not None and sizes.size and (scales is None or not scales.size):
             stretches = self._to_sizes(old, sizes)
         elif scales is not None and scales.size and (sizes is None or not sizes.size):
@@ -141,7 +150,7 @@ class Resize:
             require_shape("roi", roi, 2 * len(axes))
             regions = zip(stretches, *roi.reshape(2, -1).tolist(), strict=True)
             stretches = [s._replace(start=start, end=end) for s, start, end in regions]
-        return self.filter.resample(x, dict(zip(axes, stretches, strict=True)))
+        return dict(zip(axes, stretches, strict=True))
 
     def _to_sizes(self, old: Ints, sizes: Array) -> list[Stretch]:
         require_shape("sizes", sizes, len(old))
