@@ -9,7 +9,6 @@ from functools import lru_cache
 from typing import Any
 
 import numpy as np
-from onnx import AttributeProto
 from onnx.defs import OpSchema
 
 from tenserve_engine.errors import OperatorError
@@ -30,8 +29,6 @@ _ATTRIBUTE_TYPES: dict[Any, str] = {
     Graph: "GRAPH",
     **dict.fromkeys(typing.get_args(ValueType), "TYPE_PROTO"),
 }
-
-_kind_name = AttributeProto.AttributeType.Name
 
 
 @dataclass(frozen=True)
@@ -88,7 +85,7 @@ def contract_of(operator: Operator, version: int) -> Contract:
     return replace(
         own,
         attributes={
-            name: frozenset([_kind_name(int(attribute.type)).removeprefix("SPARSE_")])
+            name: frozenset([str(attribute.type).rpartition(".")[2].removeprefix("SPARSE_")])
             for name, attribute in schema.attributes.items()
             if open_ended or name in own.attributes
         },

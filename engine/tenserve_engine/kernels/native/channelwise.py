@@ -64,7 +64,7 @@ def _strip(include: _Include, start: float, pixels: int, vectors: int) -> Callab
                     own = weight + channels * (position - pixel)
                     sums[pixel].now = include(sums[pixel].now, sample, span, own)
 
-        is_common = taps.equals(3) & tap_step.equals(pixel_step)
+        is_common = taps.equals(3) & term(tap_step).equals(pixel_step)
         for span in spans(channels, vectors):
             sums = [Variable(splat(start, span.lanes)) for _ in range(pixels)]
             for common in both_ways(is_common) if pixels > 1 and include is _weighted else [False]:
