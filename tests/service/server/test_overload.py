@@ -33,6 +33,8 @@ def limited(tmp_path_factory):
         "--threads": 1,
         "--run-timeout": 1000,
         "--max-queue-size": 3,
+        # Endless runs make any wait look long, and one refusal would then shed the next test.
+        "--max-queue-ms": 10**9,
         "--max-body-size": "1MiB",
         "--max-pending-bytes": "1.2MiB",
         "--max-run-memory": "64MiB",
