@@ -18,7 +18,7 @@ HEADLINE = [
 OTHERS = [name for name in MODELS if not any(case.startswith(name) for case in HEADLINE)]
 
 
-def compare(case: str, threads: int, seconds: float) -> tuple[float, float, int]:
+def compare(case: str, threads: int, seconds: float) -> tuple[float, float, int | None]:
     """Our time, ONNX Runtime's, and the arithmetic of the case."""
     name, _, suffix = case.partition(":")
     folder = model_folder(name) if name in MODELS else Path(name)
@@ -57,8 +57,8 @@ def main() -> None:
         for threads in counts:
             ours, theirs, flops = compare(case, threads, arguments.seconds)
             ratios.setdefault(case, []).append(ours / theirs)
-            share = flops / ours / (peak * threads)
-            row += f" {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f} | {share:.0%} |"
+            share = f"{flops / ours / (peak * threads):.0%}" if flops else ""
+            row += f" {ours * 1e3:.2f} | {theirs * 1e3:.2f} | {ours / theirs:.2f} | {share} |"
         print(row, flush=True)
     means = [statistics.geometric_mean(column) for column in zip(*ratios.values(), strict=True)]
     print("| Geometric mean |" + "".join(f" | | {mean:.2f} | |" for mean in means))

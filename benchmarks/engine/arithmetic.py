@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.engine.timing import seconds_of
 from tenserve_engine.analysis.shapes import infer_shapes
 from tenserve_engine.formats import read_model
-from tenserve_engine.ir import Node, TensorType
+from tenserve_engine.ir import Dim, Node, TensorType
 from tenserve_engine.kernels.native.tracing import Term, Variable, fma, fold, loop, splat, traced
 from tenserve_engine.kernels.target import LANES
 from tenserve_engine.ops import BUILT_IN
@@ -34,24 +34,25 @@ def peak_flops() -> float:
     return 2 * count * _CHAINS * LANES / best
 
 
-def flops_of(path: Path, feed: Mapping[str, np.ndarray]) -> int:
-    """Those of the products and convolutions as the file states them, outside subgraphs."""
+def flops_of(path: Path, feed: Mapping[str, np.ndarray]) -> int | None:
+    """Those of the file's products and convolutions; None if some depend on the data."""
     graph = read_model(path).graph
     for value in graph.inputs:
         value.type = TensorType(value.dtype, feed[value.name].shape)
     infer_shapes(graph, BUILT_IN)
-    counts = map(_multiply_adds, graph.nodes)
-    return 2 * sum(count for count in counts if isinstance(count, int))
+    counts = [None if node.subgraphs else _multiply_adds(node) for node in graph.nodes]
+    return 2 * sum(counts) if all(isinstance(count, int) for count in counts) else None
 
 
-def _multiply_adds(node: Node) -> object:
-    shapes = [value.shape for value in (node.outputs[0], *node.operands[:2])]
-    if len(shapes) < 3 or None in shapes:
+def _multiply_adds(node: Node) -> Dim | None:
+    if not node.op_type.startswith(("Conv", "MatMul", "Gemm")):
         return 0
+    shapes = [value.shape for value in (node.outputs[0], *node.operands[:2])]
+    if None in shapes:
+        return None
     out, x, weight = shapes
-    if node.op_type == "Conv":
+    if node.op_type in ("Conv", "ConvInteger"):
         return math.prod(out) * math.prod(weight[1:])
     if node.op_type == "ConvTranspose":
         return math.prod(x) * math.prod(weight[1:])
-    is_product = node.op_type.startswith(("MatMul", "Gemm"))
-    return math.prod(out) * x[0 if node.attributes.get("transA") else -1] if is_product else 0
+    return math.prod(out) * x[0 if node.attributes.get("transA") else -1]

@@ -6,7 +6,6 @@ Equal expressions have equal values. Unequal ones may too, so `a != b` proves no
 from __future__ import annotations
 
 import itertools
-import math
 import operator
 import threading
 from collections import Counter
@@ -234,14 +233,16 @@ def evaluate(dim: Dim, sizes: Mapping[Symbol, int]) -> int:
     """The value of `dim`; raises KeyError if it needs a symbol that `sizes` lacks."""
     if not isinstance(dim, Expr):
         return dim
-
-    def value_of(atom: Atom) -> int:
-        if isinstance(atom, _Call):
-            return atom.function(*(evaluate(argument, sizes) for argument in atom.arguments))
-        assert isinstance(atom, Symbol)
-        return sizes[atom]
-
-    return sum(factor * math.prod(map(value_of, term)) for term, factor in dim.terms.items())
+    total = 0
+    for term, factor in dim.terms.items():
+        for atom in term:
+            if isinstance(atom, _Call):
+                factor *= atom.function(*[evaluate(argument, sizes) for argument in atom.arguments])
+            else:
+                assert isinstance(atom, Symbol)
+                factor *= sizes[atom]
+        total += factor
+    return total
 
 
 def _broadcast(*sizes: int) -> int:

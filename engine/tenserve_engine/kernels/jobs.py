@@ -4,9 +4,12 @@ A kernel reads its job as a C struct, so fields are only integers and floats.
 """
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import IntEnum, auto
-from functools import cached_property
+from functools import cache, cached_property
+from operator import attrgetter
+from typing import Any
 
 MAX_OPERANDS = 10
 COMMAND_SIZE = 2 + MAX_OPERANDS
@@ -29,8 +32,14 @@ class Job:
 
     @cached_property
     def packed(self) -> bytes:
-        layout = "".join("q" if field.type is int else "f4x" for field in fields(self))
-        return struct.pack(layout, *(getattr(self, field.name) for field in fields(self)))
+        layout, values = _struct_of(type(self))
+        return layout.pack(*values(self))
+
+
+@cache
+def _struct_of(kind: type[Job]) -> tuple[struct.Struct, Callable[[Job], Any]]:
+    layout = "".join("q" if field.type is int else "f4x" for field in fields(kind))
+    return struct.Struct(layout), attrgetter(*(field.name for field in fields(kind)))
 
 
 @dataclass(frozen=True, kw_only=True)

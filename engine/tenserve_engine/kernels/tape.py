@@ -116,7 +116,7 @@ class _Recorder:
         fields = np.frombuffer(job.packed, np.uint8)
         self.kept.append(job.packed)
         bases, offsets = zip(*places, strict=True)
-        if self._cost > MOST_COST_AT_ONCE:
+        if self._cost > MOST_COST_AT_ONCE * self.threads:
             self._cost = 0
             self.scripts.append([])
         self.scripts[-1].append([code, fields.ctypes.data, *offsets, *bases])

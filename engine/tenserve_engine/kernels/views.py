@@ -1,19 +1,17 @@
 """Operators that read no elements, and so need not wait for the kernels that are queued."""
 
-from functools import lru_cache
+from contextlib import suppress
 
 import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.layout import Copier, Ints
+from tenserve_engine.kernels.layout import Copier
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
 from tenserve_engine.ops.tensor.operands import along
-
-_SHAPES_KEPT = 64
 
 
 @kernel("Transpose", "Slice", "Split", "Expand", "Squeeze", "Unsqueeze", "Shape")
@@ -42,21 +40,15 @@ def slice_at_index(request: Request) -> Kernel | None:
 def reshaping(request: Request) -> Kernel | None:
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    copier, resolve, reference = Copier(request), request.numpy_function, request.reference
+    copier, resolve = Copier(request), request.numpy_function
 
-    @lru_cache(maxsize=_SHAPES_KEPT)
-    def resolved(shape: Ints, *target: Ints) -> Ints:
-        stand_in = np.ndarray(shape, np.uint8, bytes(1), strides=[0] * len(shape))
-        result: Array = resolve(stand_in, *(np.array(sizes, np.int64) for sizes in target))
-        return result.shape
-
-    def reshape(x: Array, target: Array | None = None) -> Array:
-        if target is not None and target.ndim != 1:
-            return reference(x, target)
-        shape = resolved(x.shape) if target is None else resolved(x.shape, tuple(target.tolist()))
-        try:
-            return x.reshape(shape, copy=False)
-        except ValueError:
-            return copier.dense(current.get(), x).reshape(shape)
+    def reshape(x: Array, *target: Array) -> Array:
+        if not x.flags.c_contiguous:
+            stand_in = np.ndarray(x.shape, np.uint8, bytes(1), strides=[0] * x.ndim)
+            with suppress(ValueError):
+                return x.reshape(resolve(stand_in, *target).shape, copy=False)
+            x = copier.dense(current.get(), x)
+        view: Array = resolve(x, *target)
+        return view
 
     return Kernel(reshape, request.node.inputs, request.node.inputs[1:])

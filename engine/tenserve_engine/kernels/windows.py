@@ -1,5 +1,6 @@
 """Jobs for the kernels that slide a window over channels-last images."""
 
+from dataclasses import fields
 from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
@@ -7,7 +8,9 @@ from tenserve_engine.ir import Array
 from tenserve_engine.kernels.jobs import (
     FORMULA_SCRATCH,
     ChannelwiseJob,
+    Job,
     ProductJob,
+    WindowJob,
     WinogradJob,
 )
 from tenserve_engine.kernels.layout import PLANS_KEPT, Ints, Layout, steps_over
@@ -26,6 +29,7 @@ from tenserve_engine.ops.nn.windows import Geometry
 _DEPTH_BLOCK = 6144 // min(PANEL, 32)
 _MOST_TAPS_LOCATED = 2**16
 _CHANNELWISE_COST = 4
+_WINDOW_FIELDS = [field.name for field in fields(WindowJob)[len(fields(Job)) :]]
 
 
 def channels_last(x: Array) -> Array:
@@ -67,19 +71,14 @@ class Sweep(NamedTuple):
     def taps(self) -> int:
         return self.kernel[0] * self.kernel[1]
 
-    def fields(self) -> dict[str, Any]:
+    def job_fields(self) -> dict[str, Any]:
+        """Those that `WindowJob` declares, in its order."""
         shape = self.source[0]
-        groups = {
-            ("images", "height", "width"): shape[:3],
-            ("image_stride", "line_stride", "pixel_stride"): steps_over(shape, self.source)[:3],
-            ("out_height", "out_width", "out_channels"): (*self.out, self.out_channels),
-            ("kernel_height", "kernel_width", "step_y", "step_x"): self.kernel + self.strides,
-            ("dilation_y", "dilation_x", "top", "left"): self.dilations + self.before,
-            ("low", "high"): self.bounds,
-        }
-        return {
-            k: v for names, values in groups.items() for k, v in zip(names, values, strict=True)
-        }
+        values = (
+            *(*shape[:3], *steps_over(shape, self.source)[:3], *self.out, self.out_channels),
+            *(*self.kernel, *self.strides, *self.dilations, *self.before, *self.bounds),
+        )
+        return dict(zip(_WINDOW_FIELDS, values, strict=True))
 
 
 def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> ProductJob:
@@ -107,7 +106,7 @@ def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> Prod
         streamed=streamed,
         task_rows=task_rows,
         task_panels=task_panels,
-        **sweep.fields(),
+        **sweep.job_fields(),
     )
 
 
@@ -135,7 +134,7 @@ def channelwise_job(threads: int, sweep: Sweep, **padding: int) -> ChannelwiseJo
         task_width=task_width,
         task_lines=task_lines,
         **padding,
-        **sweep.fields(),
+        **sweep.job_fields(),
     )
 
 
@@ -156,5 +155,5 @@ def winograd_job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
         channels=channels,
         task_tiles=task_tiles,
         task_panels=task_panels,
-        **sweep.fields(),
+        **sweep.job_fields(),
     )

@@ -27,8 +27,8 @@ from tenserve_engine.storage.cache import Cache
 
 _KEPT_SCRATCH_BYTES = 64 * 2**20
 _QUEUE_LENGTH = 512
-# Some milliseconds of work, so that a cancelled run stops promptly.
-MOST_COST_AT_ONCE = 2**28
+# For each thread, some tens of milliseconds, so that a cancelled run stops promptly.
+MOST_COST_AT_ONCE = 2**29
 _ADDRESS = ctypes.c_void_p
 _ENQUEUE = ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS)
 _DRAIN = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64, _ADDRESS)
@@ -81,7 +81,7 @@ class Workspace:
         self._borrowed += [job, [x for x in operands if x is not None and id(x.base) not in blocks]]
         self._queued += 1
         self._queued_cost += job.cost
-        if self._queued == _QUEUE_LENGTH or self._queued_cost > MOST_COST_AT_ONCE:
+        if self._queued == _QUEUE_LENGTH or self._queued_cost > MOST_COST_AT_ONCE * self.threads:
             self.settle()
 
     def settle(self) -> None:
