@@ -32,12 +32,13 @@ class Job:
 
     @cached_property
     def packed(self) -> bytes:
-        layout, values = _struct_of(type(self))
+        kind: type = type(self)
+        layout, values = _struct_of(kind)
         return layout.pack(*values(self))
 
 
 @cache
-def _struct_of(kind: type[Job]) -> tuple[struct.Struct, Callable[[Job], Any]]:
+def _struct_of(kind: type) -> tuple[struct.Struct, Callable[[Job], Any]]:
     layout = "".join("q" if field.type is int else "f4x" for field in fields(kind))
     return struct.Struct(layout), attrgetter(*(field.name for field in fields(kind)))
 
