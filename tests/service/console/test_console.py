@@ -96,7 +96,8 @@ def test_runs_the_demo_finds_a_node_and_shows_the_profile(server, page):
 
     link(page, "Request as output").click()
     button(page, "Run").click()
-    expect(page.locator(".output h3")).to_have_text("logits[1, 10]")
+    # A list waits out the last run's two outputs, where one string would refuse them at once.
+    expect(page.locator(".output h3")).to_have_text(["logits[1, 10]"])
 
     link(page, "Activity").click()
     expect(page.locator(".figure", has_text="Requests").locator("strong")).to_have_text("4")
