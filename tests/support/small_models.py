@@ -127,6 +127,14 @@ def read_reply(caller):
     return int(head.split()[1]), json.loads(body)
 
 
-def metric(server, sample):
+def metrics(server, *samples):
+    """The total of each sample, from one scrape, so that all hold at the same moment."""
     lines = server.http.get("/metrics").text.splitlines()
-    return sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))
+    return tuple(
+        sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))
+        for sample in samples
+    )
+
+
+def metric(server, sample):
+    return metrics(server, sample)[0]

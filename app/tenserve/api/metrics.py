@@ -26,6 +26,7 @@ _GAUGES: dict[str, tuple[str, Callable[[Version], float]]] = {
         lambda v: v.model is not None and v.failed,
     ),
     "queue_depth": ("Requests waiting.", lambda v: len(v.model.queue) if v.model else 0),
+    "runs_in_progress": ("Batches on worker threads.", lambda v: v.model.running if v.model else 0),
     "model_memory_bytes": (
         "Size of the model's weights.",
         lambda v: v.model.metadata.parameter_bytes if v.model else 0,
