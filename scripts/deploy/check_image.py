@@ -71,9 +71,8 @@ class Buildah:
     name = "buildah"
 
     def config(self, image: str) -> Any:
-        return json.loads(output_of("buildah", "inspect", "--type=image", image))["Docker"][
-            "config"
-        ]
+        facts = json.loads(output_of("buildah", "inspect", "--type=image", image))
+        return facts["Docker"]["config"]
 
     def build(self, *arguments: object) -> None:
         subprocess.run(["buildah", "build", "--format=docker", *map(str, arguments)], check=True)

@@ -84,10 +84,8 @@ class _Reader:
             texts = {name or self._implied_name(origin): msgspec.Raw(document)}
         else:
             texts = read_json(document, dict[str, msgspec.Raw])
-            is_own = "inputs" in self._specs and not bytes(texts.get("inputs", b"")).startswith(
-                b"{"
-            )
-            if "inputs" in texts and not is_own:
+            holds_names = bytes(texts.get("inputs", b"")).startswith(b"{")
+            if "inputs" in texts and (holds_names or "inputs" not in self._specs):
                 request = read_json(document, PredictRequest)
                 texts, self.outputs = request.inputs, request.outputs
         return read_inputs([self._spec(key) for key in texts], texts)

@@ -77,7 +77,7 @@ def _infer_subgraph(
 ) -> list[ValueType | None]:
     for inner, outer in zip(graph.captures, node.captures, strict=True):
         inner.type = outer.type
-        inner.elements = outer.elements if outer.constant is None else outer.constant
+        inner.elements = outer.contents
     for value, value_type in zip(graph.inputs, input_types, strict=True):
         value.type = value_type
     infer_shapes(graph, operators)

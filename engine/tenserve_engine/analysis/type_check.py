@@ -11,7 +11,6 @@ from tenserve_engine.errors import LoadError
 from tenserve_engine.ir import DType, Graph, Node, TensorType, dtypes
 from tenserve_engine.messages import one_line
 from tenserve_engine.ops import Registry
-from tenserve_engine.ops.custom import CustomOperator
 from tenserve_engine.ops.schemas import schema_of
 from tenserve_engine.ops.validation import NEWEST_OPSETS
 
@@ -31,7 +30,7 @@ def check_types(graph: Graph, operators: Registry) -> None:
             value.type = TensorType(value.dtype)
     infer_shapes(graph, _without_shape_rules(graph, operators))
     for node in graph.all_nodes():
-        problem = None if isinstance(operators[node], CustomOperator) else _problem(node)
+        problem = None if operators.is_custom(node) else _problem(node)
         if problem:
             raise LoadError(one_line(f"{node}: {problem}; the model needs a Cast there"))
 

@@ -9,9 +9,13 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir.types import DType
 
 BOOL = np.dtype(np.bool_)
+FLOAT16 = np.dtype(np.float16)
 FLOAT32 = np.dtype(np.float32)
+INT8 = np.dtype(np.int8)
+INT16 = np.dtype(np.int16)
 INT32 = np.dtype(np.int32)
 INT64 = np.dtype(np.int64)
+UINT8 = np.dtype(np.uint8)
 STRING = np.dtype(object)
 
 _BY_CODE: dict[int, DType] = {

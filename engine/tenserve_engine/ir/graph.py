@@ -30,6 +30,11 @@ class Value:
         return cls(name, TensorType(view.dtype, view.shape), view)
 
     @property
+    def contents(self) -> Array | None:
+        """Its elements, if they are known before a run."""
+        return self.elements if self.constant is None else self.constant
+
+    @property
     def dtype(self) -> DType | None:
         return self.type.dtype if isinstance(self.type, TensorType) else None
 
@@ -69,6 +74,10 @@ class Node:
     def __post_init__(self) -> None:
         for value in self.outputs:
             value.producer = self
+
+    def input(self, position: int) -> Value | None:
+        """None if it is skipped."""
+        return self.inputs[position] if position < len(self.inputs) else None
 
     @property
     def operands(self) -> list[Value]:

@@ -6,16 +6,11 @@ from functools import lru_cache
 import numpy as np
 
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import AttentionJob
-from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout, steps_over
-from tenserve_engine.kernels.partition import (
-    CACHED_ELEMENTS,
-    ceil_divide,
-    even_share,
-    round_up,
-    wanted_tasks,
-)
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout, steps_over
+from tenserve_engine.kernels.partition import CACHED_ELEMENTS, even_share, wanted_tasks
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 from tenserve_engine.kernels.workspace import current

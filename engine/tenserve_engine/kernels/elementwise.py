@@ -8,11 +8,11 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.layout import (
     PLANS_KEPT,
     Copier,
-    Ints,
     Layout,
     Traversal,
     memory_order,

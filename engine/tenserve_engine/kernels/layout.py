@@ -13,13 +13,13 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import Ints, ceil_divide
 from tenserve_engine.kernels.jobs import FORMULA_BLOCK, FORMULA_SCRATCH, FormulaJob
-from tenserve_engine.kernels.partition import ceil_divide, even_share, wanted_tasks
+from tenserve_engine.kernels.partition import even_share, wanted_tasks
 from tenserve_engine.kernels.registry import Request
 from tenserve_engine.kernels.target import LANES
 from tenserve_engine.kernels.workspace import Workspace
 
-Ints: TypeAlias = tuple[int, ...]
 Layout: TypeAlias = tuple[Ints, Ints]
 """An array's shape, and its strides in bytes."""
 

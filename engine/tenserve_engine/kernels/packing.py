@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from tenserve_engine.ir import Array
-from tenserve_engine.kernels.partition import ceil_divide
+from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.programs import bounds_of, program_of
 from tenserve_engine.kernels.registry import Request
 from tenserve_engine.kernels.target import PANEL

@@ -1,5 +1,6 @@
 """Cuts work into tasks. No cut changes the order of a sum, so answers do not depend on it."""
 
+from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 
 CACHED_ELEMENTS = 2**16
@@ -7,14 +8,6 @@ CACHED_ELEMENTS = 2**16
 _TASKS_PER_THREAD = 8
 _LEAST_TASK_COST = 150_000
 _MOST_ROWS = 192
-
-
-def ceil_divide(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def round_up(size: int, multiple: int) -> int:
-    return ceil_divide(size, multiple) * multiple
 
 
 def even_share(total: int, most: int, multiple: int = 1) -> int:

@@ -8,11 +8,12 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.sizes import Ints, ceil_divide
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import MatricesJob
-from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Ints, Layout, steps_over
+from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout, steps_over
 from tenserve_engine.kernels.packing import NO_ACTIVATION, Activation, packed, per_column
-from tenserve_engine.kernels.partition import ceil_divide, cut_product, wanted_tasks
+from tenserve_engine.kernels.partition import cut_product, wanted_tasks
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import PANEL
 from tenserve_engine.kernels.windows import dense_job

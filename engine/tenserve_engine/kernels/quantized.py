@@ -5,19 +5,19 @@ from functools import lru_cache
 import numpy as np
 
 from tenserve_engine.ir import Array
-from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.dtypes import FLOAT32, INT16, UINT8
+from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import FlatJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import packed
-from tenserve_engine.kernels.partition import ceil_divide, round_up, wanted_tasks
+from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.products import PackedProduct
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.fused.products import check_depth
 from tenserve_engine.ops.registry import FUSED
 
-_UINT8, _INT16 = np.dtype(np.uint8), np.dtype(np.int16)
 _COST_PER_ELEMENT = 6
 
 
@@ -60,9 +60,9 @@ def integer_linear(request: Request) -> Kernel | None:
             workspace.settle()
             levels = np.zeros((*x.shape[:-1], round_up(depth, 2)), x.dtype)
             levels[..., :depth] = x
-        centred = workspace.empty(levels.shape, _INT16)
+        centred = workspace.empty(levels.shape, INT16)
         if x.size:
-            job = _flat_job(workspace.threads, levels.size, x.dtype != _UINT8)
+            job = _flat_job(workspace.threads, levels.size, x.dtype != UINT8)
             workspace.launch(centre, job, levels, zero_point, centred)
         scales = workspace.empty((columns,))
         copier.copy(workspace, scale, scales)
@@ -84,8 +84,8 @@ def dynamic_quantization(request: Request) -> Kernel | None:
             return tuple(reference(x))
         workspace = current.get()
         x, job = copier.dense(workspace, x), _flat_job(workspace.threads, x.size)
-        extremes, out = workspace.empty((job.tasks, 2)), workspace.empty(x.shape, _UINT8)
-        scale, zero_point = workspace.empty(()), workspace.empty((), _UINT8)
+        extremes, out = workspace.empty((job.tasks, 2)), workspace.empty(x.shape, UINT8)
+        scale, zero_point = workspace.empty(()), workspace.empty((), UINT8)
         workspace.launch(find_extremes, job, x, extremes)
         workspace.launch(to_uint8, job, x, extremes, out, scale, zero_point)
         return out, scale, zero_point

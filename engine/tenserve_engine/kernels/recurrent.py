@@ -6,11 +6,12 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32, INT32
+from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import RecurrentJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import packed
-from tenserve_engine.kernels.partition import ceil_divide, even_share, wanted_tasks
+from tenserve_engine.kernels.partition import even_share, wanted_tasks
 from tenserve_engine.kernels.products import PackedProduct
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import TILE_ROWS
@@ -55,10 +56,8 @@ def recurrence(request: Request) -> Kernel | None:
         request, "product.floats", inputs, directions * width, biases[:, :width].ravel()
     )
     bias, copier, reference = biases[:, width:].copy(), Copier(request), request.reference
-    code, reversed_only = (
-        request.code(f"recurrent.{request.node.op_type.lower()}"),
-        request["direction"] == "reverse",
-    )
+    code = request.code(f"recurrent.{request.node.op_type.lower()}")
+    reversed_only = request["direction"] == "reverse"
 
     def recur(x: Array, lengths: Array | None, *initial: Array | None) -> tuple[Array, ...]:
         steps, batch = (*x.shape, 0, 0)[:2]

@@ -33,7 +33,7 @@ class Request:
         return self.attributes[attribute]
 
     def input(self, position: int) -> Value | None:
-        return self.node.inputs[position] if position < len(self.node.inputs) else None
+        return self.node.input(position)
 
     def constant(self, position: int) -> Array | None:
         value = self.input(position)

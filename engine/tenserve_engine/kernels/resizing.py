@@ -7,10 +7,11 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.sizes import Ints, ceil_divide
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import ResampleJob
-from tenserve_engine.kernels.layout import Copier, Ints
-from tenserve_engine.kernels.partition import ceil_divide, wanted_tasks
+from tenserve_engine.kernels.layout import Copier
+from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import LANES
 from tenserve_engine.kernels.workspace import current
@@ -28,11 +29,8 @@ def resizing(request: Request) -> Kernel | None:
         return None
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    code, copier, reference = (
-        request.code("resample.along_axis"),
-        Copier(request),
-        request.reference,
-    )
+    code = request.code("resample.along_axis")
+    copier, reference = Copier(request), request.reference
 
     def resample(x: Array, *amounts: Array | None) -> Array:
         changed = [

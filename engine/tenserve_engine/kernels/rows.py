@@ -6,11 +6,12 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.jobs import RowsJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier
 from tenserve_engine.kernels.packing import per_column
-from tenserve_engine.kernels.partition import ceil_divide, wanted_tasks
+from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
@@ -64,10 +65,8 @@ def normalization(request: Request) -> Kernel | None:
     if not isinstance(columns, int) or not columns or not request.is_fixed(1, 2):
         return None
     code, copier = request.code("rows.normalize"), Copier(request)
-    scale, bias = (
-        per_column(request.constant(1), columns, 1),
-        per_column(request.constant(2), columns),
-    )
+    scale = per_column(request.constant(1), columns, 1)
+    bias = per_column(request.constant(2), columns)
     reference, details = request.reference, (request["epsilon"], request["centered"])
 
     def normalize(x: Array) -> Array:

@@ -15,14 +15,15 @@ from tenserve_engine.kernels import (  # noqa: F401 (importing them declares the
 )
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.registry import OFFERS, Request
-from tenserve_engine.ops import BUILT_IN, Registry
+from tenserve_engine.ops import Registry
 from tenserve_engine.storage.cache import Cache
 
 
 def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | None:
     operator = operators[node]
-    is_custom = operator is not BUILT_IN.find(node.domain, node.op_type, node.version)
-    for offer in () if is_custom else OFFERS.get((node.domain, node.op_type), ()):
+    if operators.is_custom(node):
+        return None
+    for offer in OFFERS.get((node.domain, node.op_type), ()):
         request = Request(node, operator.defaults | node.attributes, operator.bind(node), cache)
         if kernel := offer(request):
             return kernel

@@ -12,12 +12,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tenserve_engine.ir import Array, DType
-from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.dtypes import FLOAT32, UINT8
 from tenserve_engine.kernels.arena import Arena
 from tenserve_engine.kernels.jobs import MAX_OPERANDS, Job
 from tenserve_engine.kernels.workspace import MOST_COST_AT_ONCE, current
 
-_BYTE = np.dtype(np.uint8)
 _ABSOLUTE = -1
 
 
@@ -45,7 +44,7 @@ class Tape:
 
     def play(self, inputs: Sequence[Any], check: Callable[[], None]) -> list[Any]:
         workspace = current.get()
-        bases = (*inputs, *[workspace.empty(shape, _BYTE) for shape in self._buffers])
+        bases = (*inputs, *[workspace.empty(shape, UINT8) for shape in self._buffers])
         for script in self._scripts:
             check()
             workspace.perform(script, bases, self._scratch)

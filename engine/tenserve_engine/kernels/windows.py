@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
 from tenserve_engine.kernels.jobs import (
     FORMULA_SCRATCH,
     ChannelwiseJob,
@@ -13,15 +14,8 @@ from tenserve_engine.kernels.jobs import (
     WindowJob,
     WinogradJob,
 )
-from tenserve_engine.kernels.layout import PLANS_KEPT, Ints, Layout, steps_over
-from tenserve_engine.kernels.partition import (
-    CACHED_ELEMENTS,
-    ceil_divide,
-    cut_product,
-    even_share,
-    round_up,
-    wanted_tasks,
-)
+from tenserve_engine.kernels.layout import PLANS_KEPT, Layout, steps_over
+from tenserve_engine.kernels.partition import CACHED_ELEMENTS, cut_product, even_share, wanted_tasks
 from tenserve_engine.kernels.target import LANES, PANEL, STREAMED_PANELS, TILE_ROWS
 from tenserve_engine.ops.nn.windows import Geometry
 

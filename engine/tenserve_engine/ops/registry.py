@@ -115,6 +115,9 @@ class Registry:
             raise KeyError(node)
         return operator
 
+    def is_custom(self, node: Node) -> bool:
+        return self[node] is not BUILT_IN.find(node.domain, node.op_type, node.version)
+
     def find(self, domain: str, name: str, version: int) -> Operator | None:
         for operator in self._operators.get((domain, name), ()):
             if operator.since <= version <= (operator.until or version):

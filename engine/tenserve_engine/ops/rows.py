@@ -9,6 +9,8 @@ size 1 broadcasting; an input with no axis that leads there is read whole for ev
 A random operator may have a rule only if it answers None whenever the node draws numbers.
 """
 
+from collections.abc import Sequence
+
 from tenserve_engine.ops.registry import RowsRule
 from tenserve_engine.ops.site import Site, normalize_axis
 
@@ -25,6 +27,21 @@ def in_element_order(site: Site, position: int, axis: int) -> None:
 def first_axis(site: Site, position: int, axis: int) -> int | None:
     """Only axis 0 of the first input is kept apart, as in a convolution."""
     return 0 if position == axis == 0 else None
+
+
+def batch_first(*positions: int, masks: Sequence[int] = ()) -> RowsRule:
+    """Axis 0 of these inputs is the batch, as is that of a mask with all four axes."""
+
+    def rule(site: Site, position: int, axis: int) -> int | None:
+        batched = position in positions or (position in masks and site.rank(position) == 4)
+        return 0 if batched and axis == 0 else None
+
+    return rule
+
+
+def all_but_last(site: Site, position: int, axis: int) -> int | None:
+    """The operator works on vectors along the first input's last axis."""
+    return axis if position == 0 and axis < site.rank(0) - 1 else None
 
 
 def all_but(attribute: str) -> RowsRule:

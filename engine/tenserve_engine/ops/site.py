@@ -30,7 +30,7 @@ class Site:
         return self.attributes[attribute]
 
     def has(self, position: int) -> bool:
-        return position < len(self.node.inputs) and self.node.inputs[position] is not None
+        return self.node.input(position) is not None
 
     @property
     def given(self) -> list[int]:
@@ -38,7 +38,7 @@ class Site:
         return [position for position, value in enumerate(self.node.inputs) if value is not None]
 
     def value(self, position: int) -> Value:
-        value = self.node.inputs[position] if position < len(self.node.inputs) else None
+        value = self.node.input(position)
         if value is None:
             raise Unknown
         return value
@@ -67,8 +67,7 @@ class Site:
 
     def elements(self, position: int) -> Array:
         """An input's contents, which may hold symbolic dimensions."""
-        value = self.value(position)
-        elements = value.constant if value.constant is not None else value.elements
+        elements = self.value(position).contents
         if elements is None:
             raise Unknown
         return elements

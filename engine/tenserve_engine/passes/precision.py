@@ -1,16 +1,12 @@
 """Runs float16 arithmetic in float32, which CPUs have, rounding only where a value leaves it."""
 
-import numpy as np
-
 from tenserve_engine.ir import Value
-from tenserve_engine.ir.dtypes import FLOAT32, to_code
+from tenserve_engine.ir.dtypes import FLOAT16, FLOAT32, to_code
 from tenserve_engine.ops.fused.formula import STANDARD_OPERATIONS
 from tenserve_engine.ops.registry import FUSED, MICROSOFT
 from tenserve_engine.passes.patterns import kind_of, ops
 from tenserve_engine.passes.queries import input_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
-
-_FLOAT16 = np.dtype(np.float16)
 
 _ARITHMETIC = {
     *(("", name) for name in STANDARD_OPERATIONS | {"Clip", "Pow", "Softmax", "MatMul", "Gemm"}),
@@ -36,14 +32,14 @@ def _wide_source(value: Value) -> Value | None:
 
 
 def _widened(edit: Editor, value: Value | None) -> Value | None:
-    if value is None or value.dtype != _FLOAT16:
+    if value is None or value.dtype != FLOAT16:
         return value
     return _wide_source(value) or edit.add("Cast", value, to=to_code(FLOAT32))
 
 
 def _compute_wide(edit: Editor) -> Replacement:
     node = edit.root
-    if node.outputs[0].dtype != _FLOAT16 or any(value.dtype is None for value in node.operands):
+    if node.outputs[0].dtype != FLOAT16 or any(value.dtype is None for value in node.operands):
         return None
     if kind_of(node) in _MOVEMENT and not any(map(_wide_source, node.operands)):
         return None
@@ -52,7 +48,7 @@ def _compute_wide(edit: Editor) -> Replacement:
         node.op_type, node.domain, node.version, inputs, node.attributes, len(node.outputs)
     )
     pairs = zip(node.outputs, results, strict=True)
-    return [edit.fuse("Narrow", new) if old.dtype == _FLOAT16 else new for old, new in pairs]
+    return [edit.fuse("Narrow", new) if old.dtype == FLOAT16 else new for old, new in pairs]
 
 
 @rule(lambda x: ops.Cast(x))

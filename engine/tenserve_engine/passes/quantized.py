@@ -5,14 +5,14 @@ from functools import partial
 import numpy as np
 
 from tenserve_engine.ir import Array, Value
-from tenserve_engine.ir.dtypes import FLOAT32, INT32, to_code
+from tenserve_engine.ir.dtypes import FLOAT32, INT8, INT32, UINT8, to_code
 from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.passes.patterns import microsoft, ops
 from tenserve_engine.passes.queries import input_of, is_float32, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
 from tenserve_engine.storage.cache import Cache
 
-_BYTES = np.dtype(np.uint8), np.dtype(np.int8)
+_BYTES = UINT8, INT8
 _ONE_NUMBER = (), (1,)
 
 

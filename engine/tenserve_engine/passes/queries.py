@@ -20,8 +20,7 @@ def producer_of(value: Value) -> Node:
 
 def input_of(value: Value, position: int) -> Value | None:
     """An input of the node that produces `value`; None if it is skipped."""
-    inputs = value.producer.inputs if value.producer else []
-    return inputs[position] if position < len(inputs) else None
+    return value.producer.input(position) if value.producer else None
 
 
 def number(value: Value | None, beside: Value | None = None) -> float | None:

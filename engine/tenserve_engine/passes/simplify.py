@@ -124,7 +124,7 @@ def drop_change_to_same_shape(edit: Editor, x: Value) -> Replacement:
     steps = input_of(result, 4)
     forward = steps is None or (steps.constant is not None and (steps.constant > 0).all())
     # A shape that arrives at run time may be one that the operator must refuse.
-    known = all(v.constant is not None or v.elements is not None for v in edit.root.operands[1:])
+    known = all(value.contents is not None for value in edit.root.operands[1:])
     return x if known and forward and x.shape is not None and x.shape == result.shape else None
 
 

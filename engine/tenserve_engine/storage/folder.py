@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from tenserve_engine.ir.sizes import round_up
 from tenserve_engine.storage.entries import Draft, Entry
 from tenserve_engine.storage.mapping import map_bytes, open_regular
 
@@ -144,4 +145,4 @@ def _is_abandoned(path: Path, status: os.stat_result) -> bool:
 
 
 def _on_disk(size: int) -> int:
-    return -(-size // _BLOCK_SIZE) * _BLOCK_SIZE
+    return round_up(size, _BLOCK_SIZE)

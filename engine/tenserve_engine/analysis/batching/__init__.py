@@ -24,7 +24,7 @@ from tenserve_engine.analysis.batching.hypotheses import Axes, plausible_axes
 from tenserve_engine.analysis.batching.walk import Budget, Walk
 from tenserve_engine.analysis.shapes import RULE_FAILURES, free_input_dimensions, site_of
 from tenserve_engine.ir import Array, Dim, Graph, Node, TensorType, Value, dims
-from tenserve_engine.ops import BUILT_IN, Registry
+from tenserve_engine.ops import Registry
 
 __all__ = ["Batching", "prove_batching"]
 
@@ -94,10 +94,9 @@ def prove_batching(graph: Graph, operators: Registry) -> Batching:
 
 def _unpredictable_node(graph: Graph, operators: Registry) -> str | None:
     for node in graph.all_nodes():
-        operator = operators[node]
-        if operator is not BUILT_IN.find(node.domain, node.op_type, node.version):
+        if operators.is_custom(node):
             return f"{node!r} is a custom operator, which may mix the rows of a batch"
-        if operator.random and not _is_switched_off(node, operators):
+        if operators[node].random and not _is_switched_off(node, operators):
             return f"{node!r} draws random numbers, which requests must not share"
     return None
 

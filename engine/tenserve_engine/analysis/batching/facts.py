@@ -87,7 +87,7 @@ class Fact:
 
     @classmethod
     def of(cls, value: Value, role: Role) -> Fact:
-        return cls(role, value.type, contents_of(value))
+        return cls(role, value.type, value.contents)
 
     @property
     def shape(self) -> Shape | None:
@@ -126,10 +126,6 @@ class Batch:
         size = dims.unknown(nonnegative=nonnegative)
         self.settle([size])
         return size
-
-
-def contents_of(value: Value) -> Array | None:
-    return value.elements if value.constant is None else value.constant
 
 
 def is_list_of_maps(value_type: ValueType | None) -> bool:

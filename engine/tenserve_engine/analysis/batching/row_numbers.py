@@ -14,7 +14,6 @@ from tenserve_engine.analysis.batching.facts import (
     RowNumbers,
     Rows,
     Shared,
-    contents_of,
 )
 from tenserve_engine.analysis.batching.transfer import Transfer
 from tenserve_engine.ir import Value, dims, dtypes
@@ -111,7 +110,7 @@ def _gathered_by_offset(step: Transfer, numbers: RowNumbers) -> Rows | None:
 
 def _is_nonnegative(value: Value, depth: int) -> bool:
     """True only where that is certain."""
-    known = contents_of(value)
+    known = value.contents
     if known is not None:
         if known.dtype == object:
             return all(map(dims.is_nonnegative, known.flat))

@@ -16,7 +16,6 @@ from tenserve_engine.analysis.batching.facts import (
     Role,
     RowNumbers,
     Shared,
-    contents_of,
     symbolic_elements,
 )
 from tenserve_engine.analysis.batching.joins import join
@@ -182,7 +181,7 @@ class Walk:
                 continue
             size = dims.product(value.shape)
             small = isinstance(size, int) and 0 < size <= MAX_TRACKED_ELEMENTS
-            if small and self._role(value) is SHARED and contents_of(value) is None:
+            if small and self._role(value) is SHARED and value.contents is None:
                 value.elements = np.empty(np.array(value.shape, int), object)
                 for index in np.ndindex(value.elements.shape):
                     value.elements[index] = self._batch.some_size(nonnegative=False)

@@ -3,7 +3,6 @@
 from struct import Struct
 from typing import Any
 
-import numpy as np
 from onnx import TensorProto
 
 from tenserve_engine.formats.rten.flatbuffer.layout import (
@@ -21,7 +20,7 @@ from tenserve_engine.formats.rten.flatbuffer.layout import (
     Union,
     Vector,
 )
-from tenserve_engine.ir.dtypes import FLOAT32, INT32
+from tenserve_engine.ir.dtypes import FLOAT32, INT8, INT32, UINT8
 
 MAGIC = b"RTEN"
 HEADER = Struct("<4sIQQQ")
@@ -30,7 +29,6 @@ SCHEMA_VERSION = 1
 OPSET = 23
 """The format stores no opset. Its operators mean what they do in this one."""
 
-INT8, UINT8 = np.dtype(np.int8), np.dtype(np.uint8)
 ELEMENT_TYPES = (INT32, FLOAT32, INT8, UINT8)
 
 # An operator's code is its position. Each line of five starts at the code in its margin.

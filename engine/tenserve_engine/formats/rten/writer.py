@@ -12,11 +12,11 @@ from tenserve_engine.formats.rten.flatbuffer.encoding import (
     Encoded,
     EncodeError,
     blocks_of,
-    round_up,
 )
 from tenserve_engine.formats.rten.writing.lowering import lowered
 from tenserve_engine.formats.rten.writing.records import ModelRecords
 from tenserve_engine.ir import Source, TensorType
+from tenserve_engine.ir.sizes import round_up
 from tenserve_engine.ops import Registry
 
 

@@ -53,7 +53,7 @@ def _trips(site: Site, body: Graph) -> Dim:
 
 
 def _is_true(value: Value) -> bool:
-    known = value.elements if value.constant is None else value.constant
+    known = value.contents
     return known is not None and known.dtype == dtypes.BOOL and bool(known.all())
 
 

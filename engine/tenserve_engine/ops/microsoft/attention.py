@@ -7,6 +7,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.microsoft.quantized_products import matmul_integer_to_float
 from tenserve_engine.ops.nn.attention.core import (
     Band,
@@ -20,7 +21,6 @@ from tenserve_engine.ops.nn.attention.core import (
 )
 from tenserve_engine.ops.nn.attention.standard import in_heads
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, RowsRule, op
 from tenserve_engine.ops.rules import input_dtype
 from tenserve_engine.ops.site import Site

@@ -7,9 +7,10 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape
-from tenserve_engine.ops.nn.convolution import runs
+from tenserve_engine.ir.sizes import ceil_divide, runs
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
+from tenserve_engine.ops.rows import all_but_last
 from tenserve_engine.ops.rules import input_dtype
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice
@@ -70,17 +71,12 @@ class BlockWeights(NamedTuple):
         return values[:, : self.depth]
 
 
-def leading_axes(site: Site, position: int, axis: int) -> int | None:
-    """The operator works on vectors along the first input's last axis."""
-    return axis if position == 0 and axis < site.rank(0) - 1 else None
-
-
 @op(
     "MatMulNBits",
     domain=MICROSOFT,
     shape=lambda site: (*site.shape(0)[:-1], site["N"]),
     dtype=input_dtype,
-    rows=leading_axes,
+    rows=all_but_last,
 )
 class MatMulNBits:
     """`accuracy_level` only permits less precision, so the product is always in float32."""
@@ -111,7 +107,7 @@ class MatMulNBits:
         block_of: Array | None = None,
     ) -> BlockWeights:
         """From the node's inputs 1 to 4."""
-        width, bits, blocks = self.width, self.bits, -(-self.depth // self.block_size)
+        width, bits, blocks = self.width, self.bits, ceil_divide(self.depth, self.block_size)
         if packed.dtype != np.uint8:
             raise OperatorError(f"B is {packed.dtype}; it must be uint8")
         packed = _as_matrix("B", packed, width, blocks * self.block_size * bits // 8)
@@ -119,8 +115,8 @@ class MatMulNBits:
         if zero_points is None:
             zero_points = np.broadcast_to(np.float32(2 ** (bits - 1)), scales.shape)
         elif zero_points.dtype == np.uint8:
-            zero_points = _as_matrix("zero_points", zero_points, width, -(-blocks * bits // 8))
-            zero_points = _unpacked(zero_points, bits)[:, :blocks]
+            octets = _as_matrix("zero_points", zero_points, width, ceil_divide(blocks * bits, 8))
+            zero_points = _unpacked(octets, bits)[:, :blocks]
         else:
             zero_points = _as_matrix("zero_points", widened(zero_points), width, blocks)
         if block_of is not None:
@@ -196,7 +192,7 @@ def gather_block_quantized(
         raise OperatorError("it cannot gather along the axis that is packed into bytes")
     shape = (*data.shape[:-1], data.shape[-1] * fields)
     block_size = positive("block_size", block_size or shape[blocked])
-    blocks = (*shape[:blocked], -(-shape[blocked] // block_size), *shape[blocked + 1 :])
+    blocks = (*shape[:blocked], ceil_divide(shape[blocked], block_size), *shape[blocked + 1 :])
     require_broadcast_to(scales, blocks, "scales")
     size, wanted = shape[axis], indices.ravel()
     outside = (wanted < -size) | (wanted >= size)
@@ -217,7 +213,7 @@ def gather_block_quantized(
 
     y = pick(data, wanted)
     if zero_points is not None:
-        require_shape("zero_points", zero_points, *blocks[:-1], -(-blocks[-1] // fields))
+        require_shape("zero_points", zero_points, *blocks[:-1], ceil_divide(blocks[-1], fields))
         y -= for_each_value(zero_points)
     elif data.dtype == np.uint8:
         y -= 2 ** (bits - 1)

@@ -5,21 +5,21 @@ from functools import partial
 import numpy as np
 
 from tenserve_engine.ir import Array, Shape, dtypes
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import rows
 from tenserve_engine.ops.microsoft.quantized_products import gemm_shape
 from tenserve_engine.ops.nn.activations import named_activation
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.normalization import layer_normalization, rms_normalization
 from tenserve_engine.ops.nn.operands import require_axes, require_shape
-from tenserve_engine.ops.nn.quantized.products import product_shape
-from tenserve_engine.ops.nn.rules import batch_first
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, op
+from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import activations, erf, products
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
 from tenserve_engine.ops.tensor.precision import widened
+from tenserve_engine.ops.tensor.products import product_shape
 
 _ELEMENTWISE: Declaration = {
     "domain": MICROSOFT,

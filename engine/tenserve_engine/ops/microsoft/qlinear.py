@@ -7,11 +7,12 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import rows
 from tenserve_engine.ops.nn import pooling
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear, round_to
 from tenserve_engine.ops.nn.softmax import flattened, softmax
-from tenserve_engine.ops.nn.windows import Ints, Window
+from tenserve_engine.ops.nn.windows import Window
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis

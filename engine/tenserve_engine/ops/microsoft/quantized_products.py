@@ -11,7 +11,6 @@ from tenserve_engine.ops.nn.quantized.products import (
     for_each_column,
     for_each_row,
     matmul_integer,
-    product_shape,
     rows_with_one_scale,
 )
 from tenserve_engine.ops.registry import MICROSOFT, op
@@ -19,16 +18,13 @@ from tenserve_engine.ops.rules import input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, scalar
 from tenserve_engine.ops.tensor.precision import widened
-
-
-def _shape(site: Site) -> Shape:
-    return product_shape(site.shape(0), site.shape(1))
+from tenserve_engine.ops.tensor.products import matmul_shape
 
 
 @op(
     "MatMulIntegerToFloat",
     domain=MICROSOFT,
-    shape=_shape,
+    shape=matmul_shape,
     dtype=lambda site: site.dtype(2),
     rows=rows_with_one_scale(2, 4),
 )
@@ -52,7 +48,7 @@ def matmul_integer_to_float(
     return y.astype(a_scale.dtype, copy=False)
 
 
-@op("DynamicQuantizeMatMul", domain=MICROSOFT, shape=_shape, dtype=input_dtype)
+@op("DynamicQuantizeMatMul", domain=MICROSOFT, shape=matmul_shape, dtype=input_dtype)
 def dynamic_quantize_matmul(
     a: Array, b: Array, b_scale: Array, b_zero: Array | None = None, bias: Array | None = None, /
 ) -> Array:

@@ -35,9 +35,11 @@ class _RoundingLSTM(LSTM):
         self, recurrence: Array, bias: Array, peepholes: Array | None, activations: list[Activation]
     ) -> tuple[Step, Array]:
         step, offset = super()._step(recurrence, bias, peepholes, activations)
-        return lambda projected, state: step(
-            projected, (_in_eight_bits(state[0]), state[1])
-        ), offset
+
+        def rounding_step(projected: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+            return step(projected, (_in_eight_bits(state[0]), state[1]))
+
+        return rounding_step, offset
 
 
 @op(

@@ -31,10 +31,6 @@ def by_row(site: Site, position: int, axis: int) -> int | None:
     return 0 if axis == 0 and site.rank(position) == 2 else None
 
 
-def all_but_last(site: Site, position: int, axis: int) -> int | None:
-    return axis if position == 0 and axis < site.rank(0) - 1 else None
-
-
 def matrix(name: str, values: tuple[float, ...], rows: int) -> Array:
     if rows < 1 or not values or len(values) % rows:
         raise OperatorError(f"the {len(values)} numbers of {name} do not make {rows} rows")

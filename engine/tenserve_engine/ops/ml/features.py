@@ -7,8 +7,9 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dims
 from tenserve_engine.ops import rows
-from tenserve_engine.ops.ml.common import all_but_last, feature_rows, numbers, row_count
+from tenserve_engine.ops.ml.common import feature_rows, numbers, row_count
 from tenserve_engine.ops.registry import ML, PartialShape, op
+from tenserve_engine.ops.rows import all_but_last
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site
 

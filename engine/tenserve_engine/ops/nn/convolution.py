@@ -10,9 +10,10 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops import budget, rows
 from tenserve_engine.ops.nn.operands import per_channel, positive, require_axes, require_shape
-from tenserve_engine.ops.nn.windows import Geometry, Ints, TransposedWindow, Window
+from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.precision import widened
@@ -51,13 +52,7 @@ class Convolution:
         strides: Ints = (),
     ) -> None:
         self.group = positive("group", group)
-        self.window = Window(
-            auto_pad=auto_pad,
-            dilations=dilations,
-            kernel_shape=kernel_shape,
-            pads=pads,
-            strides=strides,
-        )
+        self.window = Window.of(locals())
 
     def geometry(self, x: Array, weight: Array) -> Geometry:
         return _plan(self, x.shape, weight.shape, x.itemsize).geometry
@@ -175,12 +170,6 @@ def _blocks(shape: Ints, depth: int, line: int) -> Iterator[tuple[slice, ...]]:
     return itertools.product(runs(batch, images), runs(group, groups), runs(count // line, lines))
 
 
-def runs(count: int, longest: int) -> list[slice]:
-    """Splits a range into as few runs as possible, of about equal length."""
-    parts = -(-count // max(1, longest))
-    return [slice(count * i // parts, count * (i + 1) // parts) for i in range(parts)]
-
-
 def _transposed_shape(site: Site) -> Shape:
     batch, _, *sizes = site.shape(0)
     outputs = TransposedWindow.of(site.attributes).output_sizes(tuple(sizes), _kernel_of(site, 1))
@@ -202,15 +191,7 @@ class ConvTranspose:
         strides: Ints = (),
     ) -> None:
         self.group = positive("group", group)
-        self.window = TransposedWindow(
-            auto_pad=auto_pad,
-            dilations=dilations,
-            kernel_shape=kernel_shape,
-            output_padding=output_padding,
-            output_shape=output_shape,
-            pads=pads,
-            strides=strides,
-        )
+        self.window = TransposedWindow.of(locals())
 
     def __call__(self, x: Array, weight: Array, bias: Array | None = None, /) -> Array:
         _require_fit(x.shape, weight.shape, self.group, transposed=True)

@@ -6,10 +6,10 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dtypes
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import rows
 from tenserve_engine.ops.nn.operands import per_channel, positive, require_shape
 from tenserve_engine.ops.nn.pooling import spatial_sum
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis

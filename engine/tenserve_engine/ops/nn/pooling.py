@@ -8,8 +8,9 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.nn.operands import require_shape, require_within
-from tenserve_engine.ops.nn.windows import Geometry, Ints, TransposedWindow, Window
+from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice, require_rank

@@ -8,10 +8,10 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.activations import Activation, named_activation
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice

@@ -8,13 +8,12 @@ import itertools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Dim, Shape, dims
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.tensor.operands import require_choice
-
-Ints: TypeAlias = tuple[int, ...]
 
 
 class Tap(NamedTuple):

@@ -59,9 +59,12 @@ def _product(a: Array, b: Array) -> Array:
         ) from None
 
 
-def _matmul_shape(site: Site) -> Shape:
-    a, b = site.shape(0), site.shape(1)
+def product_shape(a: Shape, b: Shape) -> Shape:
     return broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
+
+
+def matmul_shape(site: Site) -> Shape:
+    return product_shape(site.shape(0), site.shape(1))
 
 
 def _matmul_rows(site: Site, position: int, axis: int) -> int | None:
@@ -73,7 +76,7 @@ def _matmul_rows(site: Site, position: int, axis: int) -> int | None:
     return axis + max(other_rank - rank, 0)
 
 
-@op("MatMul", shape=_matmul_shape, rows=_matmul_rows)
+@op("MatMul", shape=matmul_shape, rows=_matmul_rows)
 def matmul(a: Array, b: Array, /) -> Array:
     if a.dtype == b.dtype and a.dtype.char in "fd":
         return _product(a, b)

@@ -84,8 +84,7 @@ def static(shape: Shape) -> list[int]:
 
 def is_known(site: Site, position: int) -> bool:
     """Whether analysis knows an input's contents, at least symbolically."""
-    value = site.value(position)
-    return value.constant is not None or value.elements is not None
+    return site.value(position).contents is not None
 
 
 def element_count(site: Site, position: int) -> int:

@@ -23,6 +23,7 @@ from tenserve_engine.formats.rten.flatbuffer.layout import (
     Vector,
 )
 from tenserve_engine.ir import Array, DType
+from tenserve_engine.ir.sizes import round_up
 
 TENSOR_ALIGNMENT = 64
 _BLOCK_ELEMENTS = 1 << 18
@@ -30,10 +31,6 @@ _BLOCK_ELEMENTS = 1 << 18
 
 class EncodeError(Exception):
     """The record is past a limit of FlatBuffers."""
-
-
-def round_up(position: int, alignment: int) -> int:
-    return position + -position % alignment
 
 
 def blocks_of(array: Array, dtype: DType) -> Iterator[bytes]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from tenserve_engine.errors import LoadError
 from tenserve_engine.formats.rten.reading.parameters import inputs_of, outputs_of
-from tenserve_engine.formats.rten.schema import ELEMENT_TYPES, INT8, UINT8
+from tenserve_engine.formats.rten.schema import ELEMENT_TYPES
 from tenserve_engine.ir import DType, Graph, Node, SequenceType, TensorType, Value, dtypes
-from tenserve_engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tenserve_engine.ir.dtypes import BOOL, FLOAT32, INT8, INT32, INT64, UINT8
 
 _TENSOR, _SEQUENCE = "tensor", "seq"
 _LIKELIEST_FIRST = (FLOAT32, INT32, UINT8, INT8)

@@ -89,14 +89,10 @@ def rewrites(*op_types: str, domain: str = "") -> Callable[[Rewrite], Rewrite]:
 
 
 def operand(node: Node, position: int) -> Value:
-    value = optional(node, position)
+    value = node.input(position)
     if value is None:
         raise Refusal(f"input {position} is missing")
     return value
-
-
-def optional(node: Node, position: int) -> Value | None:
-    return node.inputs[position] if position < len(node.inputs) else None
 
 
 def dtype_of(value: Value) -> DType:

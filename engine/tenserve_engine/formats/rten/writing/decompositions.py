@@ -12,7 +12,6 @@ from tenserve_engine.formats.rten.writing.builder import (
     Refusal,
     dtype_of,
     operand,
-    optional,
     rewrites,
     shape_of,
 )
@@ -156,6 +155,6 @@ def _root_mean_square(build: Builder, node: Node) -> Value:
 
 @rewrites("BiasGelu", "FastGelu", "Gelu", domain=MICROSOFT)
 def _gelu(build: Builder, node: Node) -> Value:
-    x, bias = operand(node, 0), optional(node, 1)
+    x, bias = operand(node, 0), node.input(1)
     approximate = "tanh" if node.op_type == "FastGelu" else "none"
     return build("Gelu", x if bias is None else build("Add", x, bias), approximate=approximate)

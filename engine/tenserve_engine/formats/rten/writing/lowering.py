@@ -14,7 +14,6 @@ from tenserve_engine.formats.rten.writing.narrowing import overflows, require_st
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.messages import one_line
 from tenserve_engine.ops import Registry
-from tenserve_engine.ops.registry import BUILT_IN
 
 # Where the format has fewer than the standard.
 _MAX_INPUTS = {"Attention": 6, "LSTM": 7, "Pad": 3}
@@ -55,7 +54,7 @@ def _lower_graph(graph: Graph, operators: Registry) -> Iterator[str]:
             while len(node.outputs) > _MAX_OUTPUTS[node.op_type] and node.outputs[-1] not in used:
                 node.outputs.pop()
         try:
-            if operators[node] is not BUILT_IN.find(node.domain, node.op_type, node.version):
+            if operators.is_custom(node):
                 raise Refusal("it is a custom operator")
             graph.nodes += _lower(node)
         except (Refusal, OperatorError) as refusal:

@@ -8,15 +8,14 @@ import numpy as np
 from tenserve_engine.formats.rten.schema import ELEMENT_TYPES
 from tenserve_engine.formats.rten.writing.builder import Refusal
 from tenserve_engine.ir import Array, DType, Graph, Node, SequenceType, TensorType, Value, dtypes
-from tenserve_engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tenserve_engine.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT16, INT32, INT64
 
 _STORED: dict[DType, DType] = {
     **{dtype: dtype for dtype in ELEMENT_TYPES},
     BOOL: INT32,
     INT64: INT32,
-    np.dtype(np.float16): FLOAT32,
+    FLOAT16: FLOAT32,
 }
-_INT16 = np.dtype(np.int16)
 _LOWEST, _HIGHEST = -(2**31), 2**31 - 1
 
 # The inputs at which a number too large for int32 only stands for "no limit".
@@ -30,7 +29,7 @@ _CARRIERS_OF_FIRST = frozenset({"Gather", "Slice", "Transpose"})
 
 def stored_dtype(dtype: DType, *, constant: bool = False) -> DType:
     """Arithmetic in int16 wraps where int32 does not, so only its constants can be widened."""
-    if constant and dtype == _INT16:
+    if constant and dtype == INT16:
         return INT32
     if dtype not in _STORED:
         raise Refusal(f"the format has no {dtypes.name_of(dtype)} values")

@@ -6,11 +6,12 @@ from collections.abc import Iterable
 from itertools import count
 
 from tenserve_engine.formats.rten import schema
-from tenserve_engine.formats.rten.flatbuffer.encoding import TENSOR_ALIGNMENT, round_up
+from tenserve_engine.formats.rten.flatbuffer.encoding import TENSOR_ALIGNMENT
 from tenserve_engine.formats.rten.flatbuffer.layout import Member, Record, Table
 from tenserve_engine.formats.rten.writing.attributes import stored_attributes
 from tenserve_engine.formats.rten.writing.narrowing import clamped, stored_dtype
 from tenserve_engine.ir import Array, Dim, DType, Graph, Node, Value, dims
+from tenserve_engine.ir.sizes import round_up
 
 _MAX_INLINE_ELEMENTS = 16
 _MAX_SIZE = 2**32 - 1

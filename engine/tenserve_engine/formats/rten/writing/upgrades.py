@@ -10,14 +10,12 @@ from tenserve_engine.formats.rten.writing.builder import (
     Refusal,
     dtype_of,
     operand,
-    optional,
     rewrites,
     shape_of,
 )
 from tenserve_engine.ir import Node, Value, dtypes
-from tenserve_engine.ir.dtypes import BOOL, FLOAT32, INT32, INT64
+from tenserve_engine.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
 
-_FLOAT16 = np.dtype(np.float16)
 _FIRST, _LAST = -(2**31), 2**31 - 1
 
 # The attributes of older opsets that are now inputs, from input 1 on.
@@ -82,7 +80,7 @@ def _softmax(build: Builder, node: Node) -> Value | None:
 def _pad(build: Builder, node: Node) -> None:
     build.promote("pads", 1)
     build.promote("value", 2)
-    axes = optional(node, 3)
+    axes = node.input(3)
     if axes is not None:
         rank = len(shape_of(operand(node, 0)))
         starts = build("Mod", build("Cast", axes, to=dtypes.to_code(INT64)), rank)
@@ -97,11 +95,11 @@ def _resize(build: Builder, node: Node) -> Value | None:
         return _resize_before_11(build, node)
     x, axes = operand(node, 0), node.attributes.pop("axes", None)
     for position in (2, 3):
-        target = optional(node, position)
+        target = node.input(position)
         if axes and target is not None and target.shape != (0,):
             unchanged = [1.0] * len(shape_of(x)) if position == 2 else build("Shape", x)
             node.inputs[position] = build("ScatterElements", unchanged, axes, target)
-    if optional(node, 3) is None:
+    if node.input(3) is None:
         node.attributes.pop("keep_aspect_ratio_policy", None)
     return None
 
@@ -126,7 +124,7 @@ def _cast(build: Builder, node: Node) -> Value | None:
         if dtype_of(x).itemsize == 1:  # RTen compares only 32-bit numbers.
             x = build("Cast", x, to=dtypes.to_code(INT32))
         return build("Not", build("Equal", x, np.zeros((), dtype_of(x))))
-    if target == _FLOAT16 and x.dtype != _FLOAT16:
+    if target == FLOAT16 and x.dtype != FLOAT16:
         return _rounded_to_float16(build, build("Cast", x, to=dtypes.to_code(FLOAT32)))
     return None
 
@@ -184,7 +182,7 @@ def _one_infinity(build: Builder, node: Node) -> Value | None:
 
 @rewrites("GRU", "LSTM")
 def _recurrent(build: Builder, node: Node) -> list[Value] | None:
-    if optional(node, 4) is not None:
+    if node.input(4) is not None:
         raise Refusal("RTen would ignore its sequence_lens")
     attributes, defaults = node.attributes, _DEFAULT_ACTIVATIONS[node.op_type]
     if tuple(map(str.lower, attributes.get("activations", ()))) in (defaults, defaults * 2):
@@ -211,7 +209,7 @@ def _grid_sample(build: Builder, node: Node) -> None:
 @rewrites("Attention")
 def _attention(build: Builder, node: Node) -> None:
     """An int32 mask is read as bool, so one that is to be added must be float."""
-    mask = optional(node, 3)
+    mask = node.input(3)
     if mask is not None and dtypes.is_integer(dtype_of(mask)):
         node.inputs[3] = build("Cast", mask, to=dtypes.to_code(FLOAT32))
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.ml.common import by_row, classifier_dtypes, labels_of, row_count
 from tenserve_engine.ops.ml.scores import TRANSFORMS, both_classes, transform_named
 from tenserve_engine.ops.ml.trees.ensemble import AGGREGATES, Ensemble
@@ -11,7 +12,6 @@ from tenserve_engine.ops.ml.trees.layouts import floats_of, read_named_nodes, re
 from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.site import Site
 
-Ints = tuple[int, ...]
 Floats = tuple[float, ...]
 
 

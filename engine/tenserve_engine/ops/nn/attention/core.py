@@ -8,8 +8,8 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import runs
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.convolution import runs
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
 from tenserve_engine.ops.tensor.precision import widened

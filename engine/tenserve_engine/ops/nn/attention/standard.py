@@ -21,9 +21,9 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
-from tenserve_engine.ops.nn.rules import batch_first
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import Body, PartialShape, op
+from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import as_float, widened
@@ -49,13 +49,10 @@ def _attention_shapes(site: Site) -> list[PartialShape | None]:
 
 
 def _mask_as_bias(mask: Array, keys: int) -> Array:
-    bias = (
-        as_bias(mask)
-        if mask.dtype == bool
-        else mask
-        if dtypes.is_float(mask.dtype)
-        else as_float(mask)
-    )
+    if mask.dtype == bool:
+        bias = as_bias(mask)
+    else:
+        bias = mask if dtypes.is_float(mask.dtype) else as_float(mask)
     if not bias.ndim or bias.shape[-1] >= keys:
         return bias
     missing = np.full((*bias.shape[:-1], keys - bias.shape[-1]), -np.inf, bias.dtype)

@@ -12,9 +12,8 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
-from tenserve_engine.ops.nn.convolution import runs
+from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops.nn.operands import require_shape
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.rules import dtype_attribute
 from tenserve_engine.ops.tensor.operands import require_choice

@@ -7,13 +7,13 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dims, dtypes
+from tenserve_engine.ir.dtypes import UINT8
+from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops.nn.operands import positive, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.precision import widened
-
-_UINT8 = np.dtype(np.uint8)
 
 
 @cache
@@ -51,7 +51,7 @@ def _spread(name: str, values: Array, x: Array, axis: int, block_size: int) -> A
     if not block_size:
         require_shape(name, values, size)
         return values.reshape(size, *(1,) * (x.ndim - 1 - axis))
-    blocks = -(-size // positive("block_size", block_size))
+    blocks = ceil_divide(size, positive("block_size", block_size))
     require_shape(name, values, *x.shape[:axis], blocks, *x.shape[axis + 1 :])
     return values.take(np.arange(size) // block_size, axis)
 
@@ -59,7 +59,7 @@ def _spread(name: str, values: Array, x: Array, axis: int, block_size: int) -> A
 def _quantized_dtype(site: Site) -> DType:
     if site.has(2):
         return site.dtype(2)
-    return dtypes.from_code(site["output_dtype"]) if site["output_dtype"] else _UINT8
+    return dtypes.from_code(site["output_dtype"]) if site["output_dtype"] else UINT8
 
 
 def _dequantized_dtype(site: Site) -> DType:
@@ -96,14 +96,12 @@ def quantize_linear(
     precision: int = 0,
     saturate: int = 1,
 ) -> Array:
-    dtype = dtypes.from_code(output_dtype) if output_dtype else _UINT8
+    dtype = dtypes.from_code(output_dtype) if output_dtype else UINT8
     if zero_point is not None:
         if output_dtype and dtype != zero_point.dtype:
             raise OperatorError(f"output_dtype is {dtype} but the zero point is {zero_point.dtype}")
-        dtype, zero_point = (
-            zero_point.dtype,
-            _spread("the zero point", zero_point, x, axis, block_size),
-        )
+        dtype = zero_point.dtype
+        zero_point = _spread("the zero point", zero_point, x, axis, block_size)
     scale = _spread("the scale", scale, x, axis, block_size)
     if precision:
         x, scale = x.astype(dtypes.from_code(precision)), scale.astype(dtypes.from_code(precision))
@@ -148,5 +146,5 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Array, /) -> tuple[Array, Array, Array]:
     low, high = x.min(initial=0), x.max(initial=0)
     scale = np.asarray(1 if low == high else (high - low) / 255, np.float32)
-    zero_point = round_to(_UINT8, -low / scale, None)
-    return round_to(_UINT8, x / scale, zero_point), scale, zero_point
+    zero_point = round_to(UINT8, -low / scale, None)
+    return round_to(UINT8, x / scale, zero_point), scale, zero_point

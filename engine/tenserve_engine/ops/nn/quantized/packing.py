@@ -7,6 +7,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, DType, Shape, dims, dtypes
+from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.operands import require_within
 from tenserve_engine.ops.registry import op
@@ -103,7 +104,7 @@ def pack(
     codes = np.moveaxis(x, normalize_axis(axis, x.ndim), -1)
     count = codes.shape[-1]
     if coding.group > 1:
-        codes = _in_runs(codes, -(-count // coding.group), coding.group) @ coding.powers
+        codes = _in_runs(codes, ceil_divide(count, coding.group), coding.group) @ coding.powers
     words = dims.evaluate(coding.words(count, word), {})
     packed = _from_bits(_to_bits(codes, coding.width), words, 8 * word.itemsize, word)
     return np.moveaxis(packed, -1, axis)
@@ -123,7 +124,7 @@ def unpack(
     words = np.moveaxis(x, normalize_axis(axis, x.ndim), -1)
     if wanted < 0 or words.shape[-1] != coding.words(wanted, x.dtype):
         raise OperatorError(f"{words.shape[-1]} words are not the packed form of {wanted} codes")
-    stream, groups = _to_bits(words, 8 * x.itemsize), -(-wanted // coding.group)
+    stream, groups = _to_bits(words, 8 * x.itemsize), ceil_divide(wanted, coding.group)
     numbers = _from_bits(
         stream, groups, coding.width, dtypes.INT64 if coding.group > 1 else _WORDS[0]
     )

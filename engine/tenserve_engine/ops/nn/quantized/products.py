@@ -5,17 +5,17 @@ from functools import partial
 
 import numpy as np
 
-from tenserve_engine.ir import Array, DType, Shape, dims, dtypes
+from tenserve_engine.ir import Array, DType, dims, dtypes
+from tenserve_engine.ir.sizes import runs
 from tenserve_engine.ops import rows
-from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, runs, with_bias
+from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.nn.quantized.linear import centered, limits_of, round_to
 from tenserve_engine.ops.registry import RowsRule, op
-from tenserve_engine.ops.rules import broadcast_shapes
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_rank, scalar
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.products import matmul
+from tenserve_engine.ops.tensor.products import matmul, matmul_shape, product_shape
 
 _LARGEST_EXACT_FLOAT32 = 2**24
 _ROUNDING_MARGIN = 1.01
@@ -49,10 +49,6 @@ def for_each_column(name: str, values: Array, b: Array) -> Array:
     return values
 
 
-def product_shape(a: Shape, b: Shape) -> Shape:
-    return broadcast_shapes(a[:-2], b[:-2]) + a[-2:-1] + (b[-1:] if len(b) > 1 else ())
-
-
 def rows_with_one_scale(*per_row: int) -> RowsRule:
     """The left operand's rows, if the inputs that could differ by row are single values."""
 
@@ -69,7 +65,7 @@ def rows_with_one_scale(*per_row: int) -> RowsRule:
 @op(
     "MatMulInteger",
     since=10,
-    shape=lambda site: product_shape(site.shape(0), site.shape(1)),
+    shape=matmul_shape,
     rows=rows_with_one_scale(2),
 )
 def matmul_integer(

@@ -7,9 +7,9 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
-from tenserve_engine.ops.nn.windows import Ints
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import integer, integers, require_choice, scalar
