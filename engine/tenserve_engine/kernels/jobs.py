@@ -190,6 +190,23 @@ class RecurrentJob(Job):
     task_rows: int
 
 
+TREES_AT_ONCE = 8
+"""A row goes down this many trees side by side, so that their loads overlap."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ForestJob(Job):
+    rows: int
+    row_stride: int
+    feature_stride: int
+    columns: int
+    """The signed features that some branch compares."""
+    trees: int
+    first_leaf: int
+    targets: int
+    task_rows: int
+
+
 class Opcode(IntEnum):
     """A formula's instructions. Each has registers `a` and `b` and constants `c` and `d`."""
 

@@ -11,6 +11,7 @@ from tenserve_engine.kernels import (  # noqa: F401 (importing them declares the
     recurrent,
     resizing,
     rows,
+    trees,
     views,
 )
 from tenserve_engine.kernels.contract import Kernel

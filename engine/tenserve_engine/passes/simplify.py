@@ -70,11 +70,11 @@ class Sharing:
 
 
 def _key(item: Any) -> Hashable:
-    """Small arrays are equal by content and large ones by identity."""
+    """Small arrays and lists are equal by content and large ones by identity."""
     array = item.constant if isinstance(item, Value) else item
     if not isinstance(array, np.ndarray):
         if isinstance(item, tuple):
-            return tuple(map(_key, item))
+            return id(item) if len(item) > MAX_TRACKED_ELEMENTS else tuple(map(_key, item))
         return repr(item) if isinstance(item, float) else item
     if array.size > MAX_TRACKED_ELEMENTS or array.dtype == STRING:
         return item if isinstance(item, Value) else id(item)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from contextvars import copy_context
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.budget import memory_limit
-from tenserve_engine.runtime import blas
+from tenserve_engine.runtime import blas, ties
 from tenserve_engine.runtime.cpus import available_threads
 from tenserve_engine.runtime.executor import Observer, Run, Settle, current_run
 from tenserve_engine.runtime.memory import Footprint
@@ -23,18 +23,28 @@ from tenserve_engine.runtime.options import RunOptions, RunResult
 from tenserve_engine.runtime.planner import Planner
 from tenserve_engine.runtime.plans import Plans
 from tenserve_engine.runtime.reports import NanTracer, Profiler
+from tenserve_engine.runtime.ties import Tie
+from tenserve_engine.runtime.workload import KernelShare, Workload
 from tenserve_engine.storage.cache import Cache
 
 _DEFAULT_OPTIONS = RunOptions()
 _MOST_PARTS = 8
-_WORTH_COMPILING = 2**18
-_SERIAL_WORK = 2**24
-_FEWEST_WEIGHTS = 2**10
-# A convolution uses each weight once for every pixel.
-_CONVOLUTION_REUSE = 32
 
-_Part = tuple[tuple[Value, ...], tuple[Value, ...], bool]
-"""Inputs, outputs, and whether the file's own nodes must run as they are."""
+
+class _Part(NamedTuple):
+    inputs: tuple[Value, ...]
+    outputs: tuple[Value, ...]
+    as_is: bool = False
+    """The file's own nodes must run, unfused."""
+    is_tied: bool = True
+    """Dimensions of one name are taken to be equal."""
+
+
+class _Prepared(NamedTuple):
+    plans: Plans
+    ties: Sequence[Tie]
+    needs_blas: bool
+    """Without much for BLAS to do, its idle threads would only spin on the kernels' cores."""
 
 
 class Runner:
@@ -52,33 +62,36 @@ class Runner:
         self._graph, self._operators, self._cache, self._node_id = graph, operators, cache, node_id
         self._threads = threads or available_threads()
         self._optimize = optimize
-        self._weights = max(_weight_of(graph), _FEWEST_WEIGHTS)
-        self._compiled = self._weights >= _WORTH_COMPILING if kernels is None else kernels
+        self._workload = Workload(graph)
+        self._compiled = self._workload.is_worth_compiling if kernels is None else kernels
         self._lend: Callable[[int], AbstractContextManager[Settle]] | None = None
-        self._whole: _Part = tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), False
-        self._parts: dict[_Part, Plans] = {}
+        self._whole = _Part(tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)))
+        self._parts: dict[_Part, _Prepared] = {}
         self._lock = threading.Lock()
 
     def prepare(self) -> None:
         """Optimize, compile and pack for an ordinary run."""
-        self._plans(self._whole)
+        self._prepared(self._whole)
 
     def planned_nodes(self) -> Iterable[Node]:
         """The nodes of an ordinary run, subgraphs included; `origins` leads back to the file."""
-        return self._plans(self._whole).program.nodes
+        return self._prepared(self._whole).plans.program.nodes
 
     def run(
         self, given: Mapping[Value, Any], wanted: Mapping[str, Value], options: RunOptions | None
     ) -> RunResult:
         """Compute `wanted` from admitted values, which must be enough for it."""
         options = options or _DEFAULT_OPTIONS
-        plans = self._plans((tuple(given), tuple(wanted.values()), options.trace_nan))
-        threads = min(options.threads or self._threads, self._threads)
+        part = _Part(tuple(given), tuple(wanted.values()), options.trace_nan)
         inputs = list(given.values())
+        plans, assumed, needs_blas = self._prepared(part)
+        if assumed and not ties.hold(assumed, inputs):
+            plans, _, needs_blas = self._prepared(part._replace(is_tied=False))
+        threads = min(options.threads or self._threads, self._threads)
         # Setting BLAS's threads takes longer than a run too small for it to use several.
-        limits_blas = self._weights * sum([getattr(x, "size", 1) for x in inputs]) > _SERIAL_WORK
+        limits_blas = not self._workload.is_serial(sum([getattr(x, "size", 1) for x in inputs]))
         if limits_blas:
-            blas.enter(threads)
+            blas.enter(threads if needs_blas else 1)
         try:
             if self._lend is None:
                 return copy_context().run(self._run, plans, inputs, wanted, options, None)
@@ -118,48 +131,43 @@ class Runner:
             result.first_nan = tracer.origin
         return result
 
-    def _plans(self, part: _Part) -> Plans:
-        if plans := self._parts.get(part):
-            return plans
+    def _prepared(self, part: _Part) -> _Prepared:
+        if prepared := self._parts.get(part):
+            return prepared
         with self._lock:
             if part not in self._parts:
                 others = [other for other in self._parts if other != self._whole]
                 if len(others) >= _MOST_PARTS:
                     del self._parts[others[0]]
                 try:
-                    self._parts[part] = self._build(*part)
+                    self._parts[part] = self._build(part)
                 except MemoryError:
                     raise EngineError("there is not enough memory to prepare the model") from None
             return self._parts[part]
 
-    def _build(self, inputs: Sequence[Value], outputs: Sequence[Value], as_is: bool) -> Plans:
-        graph, operators = self._graph.extract(inputs, outputs), self._operators
+    def _build(self, part: _Part) -> _Prepared:
+        graph, operators = self._graph.extract(part.inputs, part.outputs), self._operators
+        optimizes = self._optimize and not part.as_is
+        assumed = ties.ties_between(graph.inputs) if optimizes and part.is_tied else []
         free_input_dimensions(graph)
-        select_kernel = None
-        if self._optimize and not as_is:
+        ties.assume(assumed, graph.inputs)
+        if optimizes:
             passes.optimize(graph, operators, self._cache)
         else:
             infer_shapes(graph, operators)
-        if self._compiled and not as_is:
+        kernels = None
+        if self._compiled and not part.as_is:
             from tenserve_engine.kernels import selection, workspace
 
             passes.lower(graph, operators)
-            select_kernel = partial(selection.select_kernel, operators=operators, cache=self._cache)
+            kernels = KernelShare(
+                partial(selection.select_kernel, operators=operators, cache=self._cache)
+            )
             self._lend = workspace.Workspaces(self._cache).lend
         footprint = Footprint(graph.inputs)
-        program = Planner(operators, self._cache, select_kernel).plan(graph, footprint)
-        return Plans(program, footprint)
-
-
-def _weight_of(graph: Graph) -> int:
-    """A measure of its arithmetic that needs no input: the weights that it multiplies by."""
-    work = 0
-    for node in graph.all_nodes():
-        weights = (value.constant for value in node.operands if value.constant is not None)
-        if not node.op_type.startswith("Gather") and node.domain != "ai.onnx.ml":
-            reuse = _CONVOLUTION_REUSE if "Conv" in node.op_type else 1
-            work += reuse * sum(weight.size for weight in weights if weight.ndim > 1)
-    return work
+        program = Planner(operators, self._cache, kernels).plan(graph, footprint)
+        needs_blas = kernels is None or not kernels.is_nearly_all
+        return _Prepared(Plans(program, footprint), assumed, needs_blas)
 
 
 def _callers_own(value: Any, owners: set[int]) -> Any:

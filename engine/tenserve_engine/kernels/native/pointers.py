@@ -19,6 +19,9 @@ class Pointer(Protocol, Generic[_Item]):
 class Int32s(Pointer[int], Protocol): ...
 
 
+class Doubles(Pointer[float], Protocol): ...
+
+
 class Int16s(Pointer[int], Protocol): ...
 
 
@@ -34,6 +37,7 @@ NUMBA_TYPES: dict[Any, Any] = {
     float: types.float32,
     Floats: types.CPointer(types.float32),
     Ints: types.CPointer(types.int64),
+    Doubles: types.CPointer(types.float64),
     Int32s: types.CPointer(types.int32),
     Int16s: types.CPointer(types.int16),
     Bytes: types.CPointer(types.uint8),

@@ -87,6 +87,12 @@ class Term:
     def __and__(self, other: Operand) -> Term:
         return self._binary(other, "", "and_")
 
+    def __or__(self, other: Operand) -> Term:
+        return self._binary(other, "", "or_")
+
+    def __ge__(self, other: Operand) -> Term:
+        return self._compare(">=", other)
+
     def __lt__(self, other: Operand) -> Term:
         return self._compare("<", other)
 
@@ -251,6 +257,18 @@ def loop(start: Operand, stop: Operand, step: Operand = 1) -> Iterator[Term]:
     hints.operands = (hints, rolled)
     hints.__class__ = _LoopHints
     code.branch(test).set_metadata("llvm.loop", hints)
+    code.position_at_end(after)
+
+
+@contextmanager
+def repeated(condition: Callable[[], Term]) -> Iterator[None]:
+    """Emit a body that runs once, and again for as long as the condition holds after it."""
+    code = builder()
+    body, after = code.append_basic_block(), code.append_basic_block()
+    code.branch(body)
+    code.position_at_end(body)
+    yield
+    code.cbranch(condition().value, body, after)
     code.position_at_end(after)
 
 

@@ -38,13 +38,14 @@ class Ensemble:
             # skl2onnx repeats a lone vote, relying on ONNX Runtime to count only the first.
             first = np.unique(votes.leaves, return_index=True)[1]
             votes = Votes(votes.leaves[first], votes.targets[first], votes.weights[first])
-        self._forest, self._target_count = forest, target_count
+        self.forest, self.votes, self.target_count = forest, votes, target_count
         self._combine = AGGREGATES[aggregate]
-        self._divisor = max(forest.tree_count, 1) if aggregate == "AVERAGE" else 1
+        self.is_sum = self._combine is np.add
+        self.divisor = max(forest.tree_count, 1) if aggregate == "AVERAGE" else 1
         counts = np.bincount(votes.leaves, minlength=forest.leaf_count)
         cells = forest.leaf_count * target_count
         self._table = None
-        if self._combine is np.add and cells <= _MAX_DENSE_CELLS_PER_VOTE * len(votes.leaves):
+        if self.is_sum and cells <= _MAX_DENSE_CELLS_PER_VOTE * len(votes.leaves):
             places = votes.leaves * target_count + votes.targets
             self._table = np.bincount(places, votes.weights, cells).reshape(-1, target_count)
             self._votes_per_leaf = target_count
@@ -56,20 +57,19 @@ class Ensemble:
 
     def __call__(self, x: Array) -> Array:
         rows = feature_rows(x)
-        reserve(len(rows) * self._target_count * 8)
-        is_sum = self._combine is np.add
-        totals = np.full((len(rows), self._target_count), 0.0 if is_sum else np.nan)
-        for block, leaves in self._forest.leaves(rows):
+        reserve(len(rows) * self.target_count * 8)
+        totals = np.full((len(rows), self.target_count), 0.0 if self.is_sum else np.nan)
+        for block, leaves in self.forest.leaves(rows):
             step = max(1, _BLOCK_VOTES // (leaves.shape[1] * self._votes_per_leaf))
             for first in range(0, len(leaves), step):
                 self._gather(leaves[first : first + step], totals[block])
-        return totals / self._divisor if is_sum else np.where(np.isnan(totals), 0, totals)
+        return totals / self.divisor if self.is_sum else np.where(np.isnan(totals), 0, totals)
 
     def _gather(self, leaves: Array, totals: Array) -> None:
         if self._table is not None:
             totals += self._table.take(leaves, 0).sum(0)
             return
-        row_starts = np.tile(np.arange(len(totals)) * self._target_count, len(leaves))
+        row_starts = np.tile(np.arange(len(totals)) * self.target_count, len(leaves))
         counts = self._counts.take(leaves).ravel()
         votes = (self._ends.take(leaves).ravel() - counts.cumsum()).repeat(counts)
         votes += np.arange(len(votes))

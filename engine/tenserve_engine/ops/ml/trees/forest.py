@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 
@@ -38,6 +39,20 @@ class Branches:
     if_true: Array
     if_false: Array
     missing_is_true: Array
+
+
+class Comparisons(NamedTuple):
+    """A row goes from a node to its second child if `±feature >= threshold`, else to its first."""
+
+    features: Array
+    signs: Array
+    """With `features`, one for each column."""
+    columns: Array
+    thresholds: Array
+    children: Array
+    """With `columns` and `thresholds`, one for each branch and then for each leaf."""
+    roots: Array
+    depth: int
 
 
 class Forest:
@@ -91,10 +106,21 @@ class Forest:
             inverted = nan_is_true & (modes != Mode.BRANCH_NEQ)
             self._sets = _Sets(table(by_set, False), table(inverted, False), 2 * owners, values)
 
-    def leaves(self, x: Array) -> Iterator[tuple[slice, Array]]:
-        """Blocks of rows, each with the leaves that they reach in some trees, as [tree, row]."""
+    def require_features(self, x: Array) -> None:
         if x.shape[1] < self._width:
             raise OperatorError(f"each row needs {self._width} features, but has {x.shape[1]}")
+
+    def comparisons(self) -> Comparisons | None:
+        """The forest for float32 rows, unless it tests for equality or membership."""
+        if self._sets:
+            return None
+        thresholds = self._thresholds[dtypes.FLOAT32][::2]
+        nodes = self._columns[::2], thresholds, self._children.reshape(-1, 2) // 2
+        return Comparisons(self._features, self._signs, *nodes, self._roots // 2, self._depth)
+
+    def leaves(self, x: Array) -> Iterator[tuple[slice, Array]]:
+        """Blocks of rows, each with the leaves that they reach in some trees, as [tree, row]."""
+        self.require_features(x)
         dtype = x.dtype if x.dtype in self._thresholds else dtypes.FLOAT32
         row_step = max(1, min(_BLOCK_ROWS, _BLOCK_FEATURES // max(len(self._features), 1)))
         for start in range(0, len(x), row_step):

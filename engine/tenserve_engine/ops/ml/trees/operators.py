@@ -1,9 +1,11 @@
 """The tree operators. Hit rates are hints for other engines' memory layout, and change nothing."""
 
+from abc import ABC, abstractmethod
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array
+from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.ml.common import by_row, classifier_dtypes, labels_of, row_count
 from tenserve_engine.ops.ml.scores import TRANSFORMS, both_classes, transform_named
@@ -15,12 +17,23 @@ from tenserve_engine.ops.site import Site
 Floats = tuple[float, ...]
 
 
+class TreeOperator(ABC):
+    ensemble: Ensemble
+
+    def __call__(self, x: Array, /) -> Array | tuple[Array, Array]:
+        return self.outputs(self.ensemble(x), x.dtype)
+
+    @abstractmethod
+    def outputs(self, totals: Array, dtype: DType) -> Array | tuple[Array, Array]:
+        """From the ensemble's totals, for an input of this type."""
+
+
 def _targets_shape(site: Site) -> PartialShape:
     return row_count(site), site["n_targets"]
 
 
 @op("TreeEnsemble", domain=ML, since=5, shape=_targets_shape, rows=by_row)
-class TreeEnsemble:
+class TreeEnsemble(TreeOperator):
     def __init__(
         self,
         *,
@@ -43,16 +56,16 @@ class TreeEnsemble:
     ) -> None:
         forest, votes = read_numbered_nodes(locals())
         aggregate = _numbered("aggregate_function", aggregate_function, list(AGGREGATES))
-        self._ensemble = Ensemble(forest, votes, n_targets, aggregate)
+        self.ensemble = Ensemble(forest, votes, n_targets, aggregate)
         transform = _numbered("post_transform", post_transform, list(TRANSFORMS))
         self._transform = transform_named(transform, n_targets)
 
-    def __call__(self, x: Array, /) -> Array:
-        return self._transform(self._ensemble(x)).astype(x.dtype, copy=False)
+    def outputs(self, totals: Array, dtype: DType) -> Array:
+        return self._transform(totals).astype(dtype, copy=False)
 
 
 @op("TreeEnsembleRegressor", domain=ML, shape=_targets_shape, rows=by_row)
-class TreeEnsembleRegressor:
+class TreeEnsembleRegressor(TreeOperator):
     def __init__(
         self,
         *,
@@ -80,12 +93,12 @@ class TreeEnsembleRegressor:
     ) -> None:
         attributes = locals()
         forest, votes = read_named_nodes(attributes, "target")
-        self._ensemble = Ensemble(forest, votes, n_targets, aggregate_function)
+        self.ensemble = Ensemble(forest, votes, n_targets, aggregate_function)
         self._base = _one_per_score(floats_of(attributes, "base_values"), n_targets)
         self._transform = transform_named(post_transform, n_targets)
 
-    def __call__(self, x: Array, /) -> Array:
-        return self._transform(self._ensemble(x) + self._base).astype(np.float32)
+    def outputs(self, totals: Array, dtype: DType) -> Array:
+        return self._transform(totals + self._base).astype(np.float32)
 
 
 def _classifier_shapes(site: Site) -> list[PartialShape | None]:
@@ -100,7 +113,7 @@ def _classifier_shapes(site: Site) -> list[PartialShape | None]:
     dtype=classifier_dtypes,
     rows=by_row,
 )
-class TreeEnsembleClassifier:
+class TreeEnsembleClassifier(TreeOperator):
     """Converters give a binary classifier one score, which belongs to the second class.
 
     It is a probability if no weight is negative, and otherwise a margin.
@@ -135,7 +148,7 @@ class TreeEnsembleClassifier:
         forest, votes = read_named_nodes(attributes, "class")
         self._labels = labels_of(classlabels_int64s, classlabels_strings)
         classes, base = len(self._labels), floats_of(attributes, "base_values")
-        self._ensemble = Ensemble(forest, votes, classes, "SUM")
+        self.ensemble = Ensemble(forest, votes, classes, "SUM")
         self._transform = transform_named(post_transform, classes)
         self._lone_column = class_ids[0] if classes == 2 and len(set(class_ids)) == 1 else None
         self._is_probability = bool((votes.weights >= 0).all())
@@ -146,8 +159,8 @@ class TreeEnsembleClassifier:
             base[1 - self._lone_column] = 0
         self._base = _one_per_score(base, classes)
 
-    def __call__(self, x: Array, /) -> tuple[Array, Array]:
-        scores = (self._ensemble(x) + self._base).astype(np.float32)
+    def outputs(self, totals: Array, dtype: DType) -> tuple[Array, Array]:
+        scores = (totals + self._base).astype(np.float32)
         if self._lone_column is None:
             return self._labels.take(scores.argmax(1)), self._transform(scores)
         is_probability = self._is_probability
