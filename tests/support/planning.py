@@ -2,10 +2,13 @@
 
 import ctypes
 import mmap
+from unittest.mock import patch
 
 import numpy as np
 
 from tenserve_engine import load
+from tenserve_engine.kernels import linker
+from tenserve_engine.kernels.workspace import Workspace
 from tests.support.oracle import assert_same, run_onnxruntime
 
 _VIEWS = {"Reshape", "Transpose", "Unsqueeze", "Squeeze", "Split", "Dimensions"}
@@ -19,6 +22,20 @@ def planned_nodes(model):
 
 def planned_operators(model):
     return [node.op_type for node in planned_nodes(model)]
+
+
+def kernels_used(model, feeds):
+    """The names of the compiled routines that a first run launches."""
+    loaded = load(model, kernels=True)
+    with (
+        patch.object(linker, "address_of", wraps=linker.address_of) as linked,
+        patch.object(Workspace, "launch", autospec=True, side_effect=Workspace.launch) as launched,
+    ):
+        loaded.run(feeds)
+    codes = {call.args[1] for call in launched.call_args_list}
+    return {
+        call.args[0] for call in linked.call_args_list if linker.address_of(*call.args) in codes
+    }
 
 
 def before_a_guard_page(array):

@@ -23,6 +23,12 @@ def _references(blocks: list[Array], index: int) -> int:
 _UNSHARED = _references([np.empty(0)], 0)
 
 
+def lasting(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array outside any arena, for one that outlives its run and would only clog it."""
+    reserve(size := math.prod(shape) * dtype.itemsize)
+    return np.ndarray(shape, dtype, np.empty(size + _SLACK, np.uint8))
+
+
 class Arena:
     """A block is free when no array views it, so no alias can ever be overwritten."""
 

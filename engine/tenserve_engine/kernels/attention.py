@@ -2,6 +2,7 @@
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,28 +22,49 @@ _LEAST_TASK_QUERIES = 48
 _SOFTMAX_COST = 32
 
 
-@kernel("Attention", domain=FUSED)
-def attention(request: Request) -> Kernel:
-    code, copier, reference = request.code("attention.attend"), Copier(request), request.reference
-    hiding = request.attributes.get("hiding", -math.inf)
-    details = hiding, *(request[name] for name in ("scale", "zero_undefined", "causal", "group"))
+class Method(NamedTuple):
+    """The attributes of the fused Attention."""
 
-    def attend(query: Array, keys: Array, values: Array, mask: Array | None = None) -> Array:
+    scale: float
+    causal: bool
+    group: int
+    zero_undefined: bool = False
+    hiding: float = -math.inf
+
+
+class Attender:
+    def __init__(self, request: Request) -> None:
+        self._code, self._copier = request.code("attention.attend"), Copier(request)
+
+    def attend(
+        self, method: Method, query: Array, keys: Array, values: Array, mask: Array | None = None
+    ) -> Array | None:
+        """None for shapes that the kernel does not take."""
         workspace = current.get()
-        query = copier.with_adjacent_columns(workspace, query)
+        query = self._copier.with_adjacent_columns(workspace, query)
         operands = [query, keys, values]
         if mask is not None:
             if mask.shape[-1:] != keys.shape[-1:]:
                 workspace.settle()
                 mask = mask + np.zeros(keys.shape[-1], np.float32)
-            operands.append(mask := copier.with_adjacent_columns(workspace, mask))
-        plan = _plan(workspace.threads, *details, *[(x.shape, x.strides) for x in operands])
+            operands.append(mask := self._copier.with_adjacent_columns(workspace, mask))
+        plan = _plan(workspace.threads, method, *[(x.shape, x.strides) for x in operands])
         if plan is None:
-            return reference(query, keys, values, mask)
+            return None
         shape, job, strides = plan
         out = workspace.empty(shape)
-        workspace.launch(code, job, strides, query, keys, values, mask, out)
+        workspace.launch(self._code, job, strides, query, keys, values, mask, out)
         return out.transpose(0, 2, 1, 3) if len(shape) == 4 else out
+
+
+@kernel("Attention", domain=FUSED)
+def attention(request: Request) -> Kernel:
+    attender, reference = Attender(request), request.reference
+    method = Method(*(request[name] for name in Method._fields))
+
+    def attend(*operands: Array) -> Array:
+        out = attender.attend(method, *operands)
+        return reference(*operands) if out is None else out
 
     return Kernel(attend, request.node.inputs)
 
@@ -59,14 +81,9 @@ def _with_heads(layout: Layout, rank: int) -> Layout:
 
 @lru_cache(maxsize=PLANS_KEPT)
 def _plan(
-    threads: int,
-    hiding: float,
-    scale: float,
-    zero_undefined: bool,
-    causal: bool,
-    group: int,
-    *operands: Layout,
+    threads: int, method: Method, *operands: Layout
 ) -> tuple[Ints, AttentionJob, Array] | None:
+    scale, causal, group, zero_undefined, hiding = method
     rank = len(operands[0][0])
     if rank not in (3, 4) or any(not 0 < len(shape) <= rank or 0 in shape for shape, _ in operands):
         return None

@@ -134,6 +134,27 @@ class MatricesJob(Job):
     task_panels: int
 
 
+STREAMED_BLOCK_ROWS = 3
+"""Up to this many rows meet block-quantized weights while those are still in registers."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class BlockProductJob(Job):
+    """Rows times a weight of a few bits, with a scale and an offset for each block of depth."""
+
+    rows: int
+    row_stride: int
+    depth: int
+    columns: int
+    block_size: int
+    blocks: int
+    blocks_at_once: int
+    task_rows: int
+    task_panels: int
+    low: float
+    high: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class AttentionJob(Job):
     heads: int

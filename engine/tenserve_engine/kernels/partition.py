@@ -5,6 +5,8 @@ from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 
 CACHED_ELEMENTS = 2**16
 """The part of a core's L2 cache that one operand's block may take."""
+DEPTH_BLOCK = 6144 // min(PANEL, 32)
+"""A panel of this depth takes most of the L1 cache."""
 _TASKS_PER_THREAD = 8
 _LEAST_TASK_COST = 150_000
 _MOST_ROWS = 192

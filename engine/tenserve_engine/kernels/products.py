@@ -1,6 +1,7 @@
 """Kernels for dense layers and for products of two computed matrices."""
 
 import math
+from collections.abc import Callable
 from functools import lru_cache
 from itertools import pairwise
 
@@ -33,6 +34,17 @@ class PackedProduct:
         self._bias = None if bias is None else per_column(bias, columns)
         self._formula = request.attributes.get("activation")
         self._activation = Activation.of(self._formula)
+
+    def over_rows(self, depth: int) -> Callable[[Array, Array | None], Array]:
+        """The function of a float input and a residual."""
+
+        def multiply(x: Array, residual: Array | None) -> Array:
+            check_depth(x, depth)
+            workspace = current.get()
+            rows, stride = self._copier.rows(workspace, x)
+            return self.multiply(workspace, rows, stride, x.shape[:-1], residual)
+
+        return multiply
 
     def multiply(
         self,
@@ -80,15 +92,7 @@ def linear(request: Request) -> Kernel | None:
     depth, columns = weight.shape
     panels = packed(request, "matrix", [weight], lambda: weight)
     product = PackedProduct(request, "product.floats", panels, columns, request.constant(2))
-    copier = Copier(request)
-
-    def multiply(x: Array, residual: Array | None) -> Array:
-        check_depth(x, depth)
-        workspace = current.get()
-        rows, stride = copier.rows(workspace, x)
-        return product.multiply(workspace, rows, stride, x.shape[:-1], residual)
-
-    return Kernel(multiply, [request.input(0), request.input(3)])
+    return Kernel(product.over_rows(depth), [request.input(0), request.input(3)])
 
 
 @kernel("MatMul")

@@ -3,13 +3,16 @@
 from tenserve_engine.ir import Node
 from tenserve_engine.kernels import (  # noqa: F401 (importing them declares their kernels)
     attention,
+    blocks,
     convolutions,
+    decoder_attention,
     elementwise,
     pooling,
     products,
     quantized,
     recurrent,
     resizing,
+    rotary,
     rows,
     trees,
     views,

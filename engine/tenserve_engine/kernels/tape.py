@@ -106,6 +106,8 @@ class _Recorder:
         self.sizes[buffer] = max(self.sizes[buffer], array.nbytes)
         return array
 
+    lasting = empty
+
     def launch(self, code: int, job: Job, *operands: Array | None) -> None:
         places = [(_ABSOLUTE, 0)] * MAX_OPERANDS
         for position, operand in enumerate(operands):

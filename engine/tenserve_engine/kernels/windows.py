@@ -15,12 +15,16 @@ from tenserve_engine.kernels.jobs import (
     WinogradJob,
 )
 from tenserve_engine.kernels.layout import PLANS_KEPT, Layout, steps_over
-from tenserve_engine.kernels.partition import CACHED_ELEMENTS, cut_product, even_share, wanted_tasks
+from tenserve_engine.kernels.partition import (
+    CACHED_ELEMENTS,
+    DEPTH_BLOCK,
+    cut_product,
+    even_share,
+    wanted_tasks,
+)
 from tenserve_engine.kernels.target import LANES, PANEL, STREAMED_PANELS, TILE_ROWS
 from tenserve_engine.ops.nn.windows import Geometry
 
-# A panel of this depth takes most of the L1 cache.
-_DEPTH_BLOCK = 6144 // min(PANEL, 32)
 _MOST_TAPS_LOCATED = 2**16
 _CHANNELWISE_COST = 4
 _WINDOW_FIELDS = [field.name for field in fields(WindowJob)[len(fields(Job)) :]]
@@ -78,7 +82,7 @@ class Sweep(NamedTuple):
 def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> ProductJob:
     rows, width = sweep.pixels, sweep.out_channels // groups
     # A single tile reads each weight once, so blocks would only break up the stream.
-    most_depth = sweep.taps * depth if rows <= TILE_ROWS else _DEPTH_BLOCK
+    most_depth = sweep.taps * depth if rows <= TILE_ROWS else DEPTH_BLOCK
     depth_block = even_share(depth, most_depth, 16)
     streamed = STREAMED_PANELS.get(rows, 0) if sweep.taps == 1 else 0
     tap_block = even_share(sweep.taps, most_depth // depth)

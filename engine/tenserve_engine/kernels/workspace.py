@@ -20,7 +20,7 @@ import numpy as np
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels import linker
-from tenserve_engine.kernels.arena import Arena
+from tenserve_engine.kernels.arena import Arena, lasting
 from tenserve_engine.kernels.jobs import COMMAND_SIZE, FORMULA_SCRATCH, Crew, Job, Mailbox
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.storage.cache import Cache
@@ -69,6 +69,8 @@ class Workspace:
     def empty(self, shape: tuple[int, ...], dtype: DType = FLOAT32) -> Array:
         """Queued launches may still use its memory: only a later launch may write to it."""
         return self._arena.empty(shape, dtype)
+
+    lasting = staticmethod(lasting)
 
     def launch(self, code: int, job: Job, *operands: Array | None) -> None:
         """Queue a kernel. It sees only where its operands start."""

@@ -114,14 +114,14 @@ def _ungrouped(edit: Editor, query: Value, keys: Value, values: Value) -> tuple[
     """Undo the copies by which grouped-query attention gives each query head its own keys."""
     for found in edit.peel(ops.Transpose(_X), keys):
         if query.rank == 4 and edit.attributes(keys)["perm"] == (0, 1, 3, 2):
-            own_keys, group = _repeated(edit, found["x"])
-            own_values, value_group = _repeated(edit, values)
+            own_keys, group = repeated_heads(edit, found["x"])
+            own_values, value_group = repeated_heads(edit, values)
             if 1 < group == value_group:
                 return edit.add("Transpose", own_keys, perm=(0, 1, 3, 2)), own_values, group
     return keys, values, 1
 
 
-def _repeated(edit: Editor, value: Value) -> tuple[Value, int]:
+def repeated_heads(edit: Editor, value: Value) -> tuple[Value, int]:
     """The tensor whose heads `value` holds several times each, and how many times."""
     pattern = ops.Reshape(ops.Expand(ops.Unsqueeze(_X).named("spread")).named("copies"))
     for found in edit.peel(pattern, value):

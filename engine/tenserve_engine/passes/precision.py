@@ -17,7 +17,7 @@ _ARITHMETIC = {
     *((MICROSOFT, f"{kind}Gelu") for kind in ("", "Bias", "Fast", "Quick")),
     *((MICROSOFT, f"Skip{kind}LayerNormalization") for kind in ("", "Simplified")),
     *((MICROSOFT, name) for name in ("MatMulNBits", "FusedMatMul", "FusedConv", "FusedGemm")),
-    *((MICROSOFT, name) for name in ("Attention", "MultiHeadAttention")),
+    *((MICROSOFT, name) for name in ("MatMulBnb4", "Attention", "MultiHeadAttention")),
 }
 # These only move elements, so they follow their input: an embedding table stays narrow.
 _MOVEMENT = {

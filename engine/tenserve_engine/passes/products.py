@@ -17,7 +17,7 @@ from tenserve_engine.passes.queries import (
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 # The position of each fused product's bias. Its residual comes next.
-_BIAS = {"Linear": 2, "IntegerLinear": 5, "Conv": 2, "ConvTranspose": 2}
+_BIAS = {"Linear": 2, "IntegerLinear": 5, "BlockLinear": 4, "Conv": 2, "ConvTranspose": 2}
 
 
 def any_product() -> Pattern:

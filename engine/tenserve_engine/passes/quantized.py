@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Value
 from tenserve_engine.ir.dtypes import FLOAT32, INT8, INT32, UINT8, to_code
-from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
+from tenserve_engine.ops.microsoft.codebook_quantized import MatMulBnb4
 from tenserve_engine.passes.patterns import microsoft, ops
 from tenserve_engine.passes.queries import input_of, is_float32, number
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
@@ -16,25 +16,25 @@ _BYTES = UINT8, INT8
 _ONE_NUMBER = (), (1,)
 
 
-def _block_quantized_to_linear(edit: Editor, x: Value, cache: Cache) -> Replacement:
-    """The expanded weight goes into the cache, so that only one is in private memory at a time."""
-    parts = [input_of(edit.result, position) for position in range(1, 5)]
-    bias, attributes = input_of(edit.result, 5), edit.attributes(edit.result)
-    if not is_float32(x, bias) or any(part and part.constant is None for part in parts):
+@rule(lambda x, packed, scales: microsoft.MatMulNBits(x, packed, scales))
+def fuse_block_linear(edit: Editor, x: Value, packed: Value, scales: Value) -> Replacement:
+    zero_points, block_of, bias = (input_of(edit.result, position) for position in (3, 4, 5))
+    attributes = edit.attributes(edit.result)
+    if block_of or not is_float32(x, scales, bias) or (bias and bias.shape != (attributes["N"],)):
         return None
-    arrays = [None if part is None else part.constant for part in parts]
-    if bias and bias.shape != (attributes["N"],):
-        return None
-    packed, scales, *optional = arrays
-    if packed is None or scales is None:
-        return None
-    weight = cache.array(
-        f"dequantized by {attributes}, given {[part is not None for part in parts]}",
-        [array for array in arrays if array is not None],
-        lambda: MatMulNBits(**attributes).weights(packed, scales, *optional).dequantized(),
-    )
-    product = edit.fuse("Linear", x, Value.of(weight.T))
+    product = edit.fuse("BlockLinear", x, packed, scales, zero_points, **attributes)
     return edit.add("Add", product, bias) if bias else product
+
+
+def _codebook_to_linear(
+    edit: Editor, x: Value, packed: Value, scales: Value, cache: Cache
+) -> Replacement:
+    """The expanded weight goes into the cache, so that only one is in private memory at a time."""
+    if packed.constant is None or scales.constant is None or not is_float32(x, scales):
+        return None
+    attributes, sources = edit.attributes(edit.result), [packed.constant, scales.constant]
+    expand = partial(MatMulBnb4(**attributes).matrix, *sources)
+    return edit.fuse("Linear", x, Value.of(cache.array(f"bnb4 {attributes}", sources, expand)))
 
 
 @rule(lambda x, weight, scale: ops.Mul(ops.Cast(ops.MatMulInteger(x, weight).named("sums")), scale))
@@ -106,9 +106,10 @@ def quantized_convolution_to_float(edit: Editor, x: Value) -> Replacement:
 
 
 def rules(cache: Cache) -> list[Rule]:
-    blocks = rule(lambda x: microsoft.MatMulNBits(x))
+    codebook = rule(lambda x, packed, scales: microsoft.MatMulBnb4(x, packed, scales))
     return [
-        blocks(partial(_block_quantized_to_linear, cache=cache)),
+        fuse_block_linear,
+        codebook(partial(_codebook_to_linear, cache=cache)),
         fuse_integer_linear,
         integer_convolution_to_float,
         quantized_convolution_to_float,

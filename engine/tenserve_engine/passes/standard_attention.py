@@ -5,6 +5,7 @@ from typing import Any
 from tenserve_engine.ir import Shape, Value
 from tenserve_engine.ir.dtypes import BOOL, FLOAT32
 from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.passes.attention import repeated_heads
 from tenserve_engine.passes.patterns import ops
 from tenserve_engine.passes.queries import input_of, integers, is_float32, may_equal
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
@@ -42,6 +43,9 @@ def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Rep
         return None
     if not query.rank == key.rank == value.rank or attributes["softmax_precision"] > 1:
         return None
+    (own_key, group), (own_value, value_group) = (repeated_heads(edit, x) for x in (key, value))
+    if group == value_group:
+        key, value = own_key, own_value
     q = _in_heads(edit, query, attributes["q_num_heads"])
     k, v = (_in_heads(edit, x, attributes["kv_num_heads"]) for x in (key, value))
     if not (q.shape and k.shape and v.shape) or {q.rank, k.rank, v.rank} != {4}:

@@ -6,7 +6,7 @@ from tenserve_engine.ir import Value
 from tenserve_engine.ir.dtypes import FLOAT32, to_code
 from tenserve_engine.ops.registry import MICROSOFT, NEWEST
 from tenserve_engine.passes.patterns import microsoft
-from tenserve_engine.passes.queries import input_of, integers, is_float32, may_equal
+from tenserve_engine.passes.queries import input_of, integers, is_float32
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 # The standard operator's attributes, in the order in which their values are listed.
@@ -146,17 +146,15 @@ def multi_head_attention(edit: Editor, query: Value, key: Value, value: Value) -
     shapes = [x.shape or () for x in (query, key, value)]
     if set(map(len, shapes)) != {3} or not is_float32(query, key, value):
         return None
-    batches, lengths, widths = zip(*shapes, strict=True)
+    _, lengths, widths = zip(*shapes, strict=True)
     depths = [w // heads for w in widths if isinstance(w, int) and w and w % heads == 0]
     if len(depths) < 3 or (causal and lengths[0] != lengths[1]):
         return None
     penalties = None
     if mask:
-        if mask.dtype is None or not may_equal(mask.shape or (), (batches[0], lengths[1])):
-            return None
-        allowed = edit.add("Greater", mask, Value.of(np.zeros((), mask.dtype)))
-        penalties = edit.add("Where", allowed, _scalar(0), _scalar(attributes["mask_filter_value"]))
-        penalties = edit.add("Unsqueeze", penalties, integers(1, 2))
+        counts = edit.add("Shape", query, end=2), edit.add("Shape", key, start=1, end=2)
+        sizes = edit.add("Concat", *counts, axis=0)
+        penalties = edit.fuse("PaddingBias", mask, sizes, penalty=attributes["mask_filter_value"])
     orders = (0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)
     split = [
         edit.add("Transpose", edit.add("Reshape", x, integers(0, 0, heads, depth)), perm=order)

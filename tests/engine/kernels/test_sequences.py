@@ -59,7 +59,7 @@ def test_onnxruntimes_attention(tokens, causal):
     inputs = [normal(2, tokens, 24), normal(24, 72) / 4, normal(72), mask]
     attributes = {"num_heads": 3, "unidirectional": causal}
     case = Case("Attention", inputs, attributes, 1, "com.microsoft", constants=(1, 2))
-    assert planned_operators(case.model) == ["Linear", "Greater", "Where", "Attention"]
+    assert planned_operators(case.model) == ["Linear", "PaddingBias", "Attention"]
     assert_kernels_agree(case.model, case.feeds)
 
 

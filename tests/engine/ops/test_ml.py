@@ -5,16 +5,11 @@ import pytest
 from onnx import numpy_helper
 
 from tenserve_engine import EngineError, load
+from tests.support.forests import ml, random_forest
 from tests.support.oracle import Case, assert_agrees_with_onnxruntime, assert_same, normal, parse
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
-COMPARISONS = [f"BRANCH_{name}" for name in ("LEQ", "LT", "GTE", "GT", "EQ", "NEQ")]
-EDGES = [-np.inf, -1.0, -0.0, 0.5, 1.0, float(np.nextafter(np.float32(1), np.float32(2))), np.inf]
 SIGNS = np.float32([[-1], [1]])
-
-
-def ml(op_type, *inputs, opset=3, outputs=1, **attributes):
-    return Case(op_type, list(inputs), attributes, opset, "ai.onnx.ml", outputs)
 
 
 def text(*strings):
@@ -54,34 +49,6 @@ def stump_regressor(x=SIGNS, **changes):
 def stump_classifier(leaves, ids, weights, **changes):
     attributes = stump("class", leaves, ids, weights, classlabels_int64s=[5, 7]) | changes
     return ml("TreeEnsembleClassifier", SIGNS, outputs=2, **attributes)
-
-
-def random_forest(seed, *, trees, depth, targets, rows, dtype=np.float32, **attributes):
-    """Lopsided trees with every kind of test, on rows that sit right on their thresholds."""
-    rng = np.random.default_rng(seed)
-    nodes, votes = [], []
-
-    def grow(tree, first, levels):
-        node = [tree, len(nodes) - first, 0, "LEAF", 0.0, 0, 0, 0]
-        nodes.append(node)
-        if levels == 0 or rng.random() < 0.25:
-            chosen = rng.permutation(targets)[: rng.integers(1, 3)].tolist()
-            votes.extend((tree, node[1], target, rng.standard_normal()) for target in chosen)
-        else:
-            node[2:5] = int(rng.integers(4)), str(rng.choice(COMPARISONS)), rng.choice(EDGES)
-            node[5:7] = grow(tree, first, levels - 1), grow(tree, first, levels - 1)
-            node[7] = int(rng.integers(2))
-        return node[1]
-
-    for tree in range(trees):
-        grow(tree, len(nodes), depth)
-    names = "treeids nodeids featureids modes values truenodeids falsenodeids"
-    columns = [f"nodes_{name}" for name in (*names.split(), "missing_value_tracks_true")]
-    columns += [f"target_{name}" for name in ("treeids", "nodeids", "ids", "weights")]
-    values = [*zip(*nodes, strict=True), *zip(*votes, strict=True)]
-    attributes |= dict(zip(columns, values, strict=True))
-    x = rng.choice([*EDGES, np.nan, 0.0, 1 + 1e-12], (rows, 4)).astype(dtype)
-    return ml("TreeEnsembleRegressor", x, n_targets=targets, **attributes)
 
 
 def numbered_trees(dtype, **changes):

@@ -196,20 +196,27 @@ def test_a_spelled_activation_becomes_one_operation(text, name):
     assert_agrees_with_onnxruntime(model, {"x": normal(2, 4, 3, 8) * 3, "mask": normal(3, 3)})
 
 
-def test_grouped_keys_are_not_copied():
+SPELLED_ATTENTION = """
+    turned = Transpose<perm = [0, 1, 3, 2]>(keys)
+    scores = MatMul(q, turned)
+    p = Softmax(scores)
+    y = MatMul(p, values)
+"""
+
+
+@pytest.mark.parametrize("attention", [SPELLED_ATTENTION, "y = Attention(q, keys, values)"])
+def test_grouped_keys_are_not_copied(attention):
     model = parse(
-        """g (float[1, 6, 5, 8] q, float[1, 2, 7, 8] k, float[1, 2, 7, 8] v) => (float[] y) {
+        f"""g (float[1, 6, 5, 8] q, float[1, 2, 7, 8] k, float[1, 2, 7, 8] v) => (float[] y) {{
             k1 = Unsqueeze(k, axis)
             k2 = Expand(k1, copies)
-            k3 = Reshape(k2, merged)
-            keys = Transpose<perm = [0, 1, 3, 2]>(k3)
+            keys = Reshape(k2, merged)
             v1 = Unsqueeze(v, axis)
             v2 = Expand(v1, copies)
             values = Reshape(v2, merged)
-            scores = MatMul(q, keys)
-            p = Softmax(scores)
-            y = MatMul(p, values)
-        }""",
+            {attention}
+        }}""",
+        opset=23,
         axis=[2],
         copies=[1, 2, 3, 7, 8],
         merged=[1, 6, 7, 8],

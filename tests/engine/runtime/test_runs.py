@@ -7,6 +7,7 @@ import pytest
 
 from tenserve_engine import InputError, RunCancelled, RunOptions, load
 from tenserve_engine.kernels import tape
+from tenserve_engine.runtime import blas
 from tenserve_engine.runtime.cpus import cgroup_quotas
 from tests.support.oracle import MODES, assert_same, normal, parse, run_onnxruntime
 
@@ -65,11 +66,36 @@ def test_a_repeated_layout_is_replayed_and_a_new_one_is_not(monkeypatch):
     assert counts == [0, 1, 1, 2]
 
 
+@in_every_mode
+def test_dimensions_of_one_name_may_still_differ(mode):
+    text = """g (float[n, 2] a, float[n, 2] b) => (float[] y, bool[] same, float[] z) {
+        rows = Shape<end = 1>(a)
+        other_rows = Shape<end = 1>(b)
+        same = Equal(rows, other_rows)
+        size = Shape(b)
+        y = Expand(a, size)
+        z = Concat<axis = 0>(a, b)
+    }"""
+    model = load(parse(text), **mode)
+    for rows, other_rows in (3, 3), (1, 4), (3, 3), (4, 1), (1, 1):
+        feeds = {"a": normal(rows, 2), "b": normal(other_rows, 2)}
+        assert_same(model.run(feeds), run_onnxruntime(parse(text), feeds))
+
+
+@pytest.mark.parametrize(("kernels", "blas_threads"), [(True, 1), (False, 2)])
+def test_blas_gets_threads_only_if_it_does_the_products(monkeypatch, kernels, blas_threads):
+    asked, enter = [], blas.enter
+    monkeypatch.setattr(blas, "enter", lambda threads: asked.append(threads) or enter(threads))
+    model = parse("g (float[n, 300] x) => (float[] y) { y = MatMul(x, w) }", w=normal(300, 300))
+    load(model, kernels=kernels, threads=2).run({"x": normal(9, 300)})
+    assert asked == [blas_threads]
+
+
 def test_the_plans_that_are_kept_are_bounded():
     model = load(LAYERS, kernels=False)
     for n in range(300):
         model.run({"x": normal(n, 16), "other": normal(n, 16)})
-    (plans,) = model._runner._parts.values()
+    ((plans, *_),) = model._runner._parts.values()
     assert len(plans._plans) == 128
 
 
@@ -134,7 +160,7 @@ def test_a_dropped_model_frees_its_packed_weights():
     model = load(parse(text, w=normal(300, 300)), kernels=True)
     for _ in range(3):
         model.run({"x": normal(2, 300)})
-    (plans,) = model._runner._parts.values()
+    ((plans, *_),) = model._runner._parts.values()
     kernel = weakref.ref(plans.program.stretches[0].steps[0].function)
     del model, plans
     gc.collect()

@@ -8,6 +8,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops.fused.formula import Formula
+from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.ops.nn.convolution import Conv, ConvTranspose
 from tenserve_engine.ops.nn.quantized.products import matmul_integer
 from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, ShapeRule, op
@@ -33,7 +34,7 @@ def finish(y: Array, residual: Array | None, activation: Formula | None) -> Arra
 
 def _linear_shape(residual: int) -> ShapeRule:
     def rule(site: Site) -> Shape:
-        shape = (*site.shape(0)[:-1], site.shape(1)[1])
+        shape = (*site.shape(0)[:-1], site.attributes.get("N") or site.shape(1)[1])
         return broadcast_shapes(shape, site.shape(residual)) if site.has(residual) else shape
 
     return rule
@@ -75,6 +76,26 @@ def integer_linear(
     if bias is not None:
         y += bias
     return finish(y, residual, activation)
+
+
+@op("BlockLinear", domain=FUSED, shape=_linear_shape(5), dtype=input_dtype)
+class BlockLinear:
+    """Its attributes are MatMulNBits' own."""
+
+    def __init__(self, *, activation: Formula | None = None, **attributes: Any) -> None:
+        self.product, self._activation = MatMulNBits(**attributes), activation
+
+    def __call__(
+        self,
+        x: Array,
+        packed: Array,
+        scales: Array,
+        zero_points: Array | None = None,
+        bias: Array | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        y = self.product(x, packed, scales, zero_points, None, bias)
+        return finish(y, residual, self._activation)
 
 
 def _declare_convolution(name: str, convolution: type) -> None:

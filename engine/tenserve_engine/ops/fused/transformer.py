@@ -8,6 +8,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.dtypes import BOOL, FLOAT32
 from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.microsoft.attention import allowed_keys
 from tenserve_engine.ops.nn.attention.core import as_bias
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import FUSED, PartialShape, op
@@ -80,6 +81,19 @@ def mask_bias(mask: Array, keys: Array, /) -> tuple[Array, Array]:
     sighted = (bias != -np.inf).any(-1, keepdims=True)
     np.copyto(bias, 0, where=~sighted)
     return bias, sighted.astype(np.float32)
+
+
+def _padding_bias_shape(site: Site) -> Shape:
+    batch, tokens, keys = site.dims(1)
+    return batch, 1, tokens if site.rank(0) > 2 else 1, keys
+
+
+@op("PaddingBias", domain=FUSED, shape=_padding_bias_shape, dtype=lambda _: FLOAT32)
+def padding_bias(mask: Array, sizes: Array, /, *, penalty: float) -> Array:
+    """Any of ONNX Runtime's masks as a term of the scores. `sizes` is batch, tokens and keys."""
+    batch, tokens, keys = sizes.tolist()
+    bias = as_bias(allowed_keys(mask, batch, tokens, keys), penalty)
+    return np.broadcast_to(bias, (batch, 1, bias.shape[2], keys))
 
 
 @op("Normalize", domain=FUSED, shape=like_input, dtype=input_dtype)

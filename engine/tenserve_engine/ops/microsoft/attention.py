@@ -30,7 +30,7 @@ from tenserve_engine.ops.tensor.products import matmul
 _PENALTY = -10000.0
 
 
-def _allowed_keys(mask: Array, batch: int, tokens: int, keys: int) -> Array:
+def allowed_keys(mask: Array, batch: int, tokens: int, keys: int) -> Array:
     """Any of the forms of a padding mask, as [batch, 1, token or 1, key]."""
     if mask.shape in ((batch,), (3 * batch + 2,)):
         return first_keys(mask[:batch], keys)
@@ -75,7 +75,7 @@ class _MaskedAttention:
         batch, _, tokens, _ = query.shape
         biases = [] if bias is None else [bias]
         if mask is not None:
-            biases.append(as_bias(_allowed_keys(mask, batch, tokens, key.shape[2]), self.penalty))
+            biases.append(as_bias(allowed_keys(mask, batch, tokens, key.shape[2]), self.penalty))
         band = Band(key.shape[2] - new_key.shape[2]) if self.causal and tokens > 1 else None
         observe = Stage.MASKED if self.output_count > 3 else None
         y, scores = attend(query, key, value, biases, scale=self.scale, band=band, observe=observe)

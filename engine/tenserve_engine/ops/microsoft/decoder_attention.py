@@ -1,6 +1,7 @@
 """The attention and rotary embedding that exported language models use."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tenserve_engine.ops.nn.attention.core import (
     require_matching_heads,
     split_heads,
 )
-from tenserve_engine.ops.nn.attention.rotary import angles_at, rotated
+from tenserve_engine.ops.nn.attention.rotary import Rotary, angles_at, rotated
 from tenserve_engine.ops.nn.normalization import rms_normalization
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
@@ -41,32 +42,33 @@ def _rotary_rows(site: Site, position: int, axis: int) -> int | None:
 
 
 @op("RotaryEmbedding", domain=MICROSOFT, shape=like_input, dtype=input_dtype, rows=_rotary_rows)
-def rotary_embedding(
-    x: Array,
-    ids: Array,
-    cos: Array,
-    sin: Array,
-    /,
-    *,
-    interleaved: int = 0,
-    is_packed_batching: int = 0,
-    num_heads: int = 0,
-    rotary_embedding_dim: int = 0,
-    scale: float = 1.0,
-) -> Array:
+class RotaryEmbedding(Rotary):
     """ONNX Runtime gives `scale` and `is_packed_batching` no effect on the result."""
-    require_axes("the input", x, 3, 4)
-    require_axes("cos_cache", cos, 2)
-    heads = x
-    if x.ndim == 3:
-        by_cache = not rotary_embedding_dim or not num_heads
-        count = x.shape[2] // max(1, 2 * cos.shape[1]) if by_cache else num_heads
-        heads = split_heads("the input", x, count)
-    pairs = (rotary_embedding_dim or heads.shape[3]) // 2
-    require_shape("cos_cache", cos, len(cos), pairs)
-    cos, sin = angles_at(_positions(ids, len(x), heads.shape[2]), cos, sin)
-    y = rotated(heads, cos, sin, interleaved=bool(interleaved))
-    return y if x.ndim == 4 else merge_heads(y)
+
+    def __init__(
+        self,
+        *,
+        interleaved: int = 0,
+        is_packed_batching: int = 0,
+        num_heads: int = 0,
+        rotary_embedding_dim: int = 0,
+        scale: float = 1.0,
+    ) -> None:
+        super().__init__(interleaved, num_heads, rotary_embedding_dim)
+
+    def __call__(self, x: Array, ids: Array, cos: Array, sin: Array, /) -> Array:
+        return self._rotate(x, ids, cos, sin)
+
+    def _arrange(self, x: Array, *others: Any) -> tuple[Array, Array, Array]:
+        ids, cos, sin = others
+        require_axes("cos_cache", cos, 2)
+        heads = x
+        if x.ndim == 3:
+            by_cache = not self._rotated or not self._heads
+            count = x.shape[2] // max(1, 2 * cos.shape[1]) if by_cache else self._heads
+            heads = split_heads("the input", x, count)
+        require_shape("cos_cache", cos, len(cos), (self._rotated or heads.shape[3]) // 2)
+        return heads, *angles_at(_positions(ids, len(x), heads.shape[2]), cos, sin)
 
 
 def _grouped_shapes(site: Site) -> list[PartialShape | None]:
@@ -159,6 +161,12 @@ class GroupQueryAttention:
         self.sinks = np.zeros(num_heads, np.float32) if smooth_softmax == 1 else None
         self.observe = (None, Stage.MASKED, Stage.NORMALIZED)[qk_output]
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is causal attention and nothing more."""
+        adjusts = self.softcap or self.sinks is not None or self.behind >= 0
+        return self.causal and not adjusts and self.heads % self.shared == 0
+
     def __call__(
         self,
         query: Array,
@@ -181,7 +189,7 @@ class GroupQueryAttention:
         /,
     ) -> tuple[Array, ...]:
         """The two scales have a meaning only with a quantized cache."""
-        query, key, value = self._heads(query, key, value)
+        query, key, value = self.in_heads(query, key, value)
         batch, _, tokens, _ = query.shape
         total = integer(total_length, "total_sequence_length")
         if total < tokens:
@@ -208,10 +216,8 @@ class GroupQueryAttention:
             query = rotated(query, cos, sin, interleaved=self.interleaved)
             key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
         starts = offsets if key.shape[2] else lengths
-        key, value = (
-            _present(past_key, key, starts, total),
-            _present(past_value, value, starts, total),
-        )
+        key = _present(past_key, key, starts, total)
+        value = _present(past_value, value, starts, total)
         biases = [] if bias is None else [bias[..., :tokens, :total]]
         if lengths.min(initial=total) < total:
             biases.append(as_bias(first_keys(lengths, total)))
@@ -233,10 +239,11 @@ class GroupQueryAttention:
         scores[scores == -np.inf] = 0
         return merge_heads(y), key, value, scores
 
-    def _heads(self, query: Array, key: Array | None, value: Array | None) -> Sequence[Array]:
+    def in_heads(self, query: Array, key: Array | None, value: Array | None) -> Sequence[Array]:
         if key is None or value is None:
             packed = split_heads("the packed query", query, self.heads + 2 * self.shared)
-            return np.split(packed, [self.heads, self.heads + self.shared], 1)
+            keys = slice(self.heads, self.heads + self.shared)
+            return packed[:, : keys.start], packed[:, keys], packed[:, keys.stop :]
         # Layers that read another layer's cache bring no keys of their own.
         if key.shape[1:2] != (0,):
             require_shape("the key", key, *query.shape[:2], *key.shape[-1:])

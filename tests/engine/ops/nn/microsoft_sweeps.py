@@ -233,6 +233,22 @@ def matmul_n_bits(d):
 
 
 @sweep
+def matmul_bnb4(d):
+    block_size, depth, width = d.pick(16, 64), d.pick(16, 25, 96), d.randint(1, 9)
+    packed = d.quantized(np.uint8, -(-depth * width // 2))
+    scales = d.scale(-(-depth * width // block_size))
+    return microsoft(
+        "MatMulBnb4",
+        [d.normal(*d.sizes(d.randint(1, 2)), depth), packed, scales],
+        constants=(1, 2),
+        K=depth,
+        N=width,
+        block_size=block_size,
+        quant_type=d.flip(),
+    )
+
+
+@sweep
 def gather_block_quantized(d):
     indices = d.integers(-5, 4, *d.sizes(d.randint(1, 2)))
     if d.flip():
