@@ -31,7 +31,7 @@ def seconds_to_answer(command: list[str], model: str, body: object, cache: str) 
         port = probe.getsockname()[1]
     url, quiet = f"http://127.0.0.1:{port}/v2/models/{model}/predict", subprocess.DEVNULL
     environment = os.environ | {"TENSERVE_CACHE_DIR": cache}
-    with httpx.Client() as client:
+    with httpx.Client(trust_env=False) as client:
         started = time.perf_counter()
         command = [*command, "--port", str(port)]
         with subprocess.Popen(command, env=environment, stdout=quiet, stderr=quiet) as server:

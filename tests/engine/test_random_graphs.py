@@ -1,6 +1,4 @@
-"""For a long run, set TENSERVE_TEST_SEEDS to a range such as `1000:5000`."""
-
-import os
+"""Every mode gives ONNX Runtime's answers for graphs that nobody wrote."""
 
 import numpy as np
 import onnx
@@ -9,9 +7,8 @@ from onnxruntime.capi import onnxruntime_pybind11_state as refusals
 
 from tenserve_engine import InputError, load
 from tests.support.oracle import MODES, assert_same, onnxruntime_session
-from tests.support.random_graphs import random_graph
+from tests.support.random_graphs import random_graph, seeds
 
-SEEDS = range(*map(int, os.environ.get("TENSERVE_TEST_SEEDS", "0:60").split(":")))
 TOLERANCE = 2e-4
 """As a share of the largest value, or of 1."""
 
@@ -68,7 +65,7 @@ def expected_of(kind, feeds, plain, session):
     return expected
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds("0:60"))
 def test_every_path_agrees(seed):
     graph = random_graph(seed)
     print(onnx.printer.to_text(onnx.helper.make_graph(graph.nodes, "nodes", [], [])))

@@ -1,8 +1,20 @@
 """Short ways to write the operands of test cases."""
 
+import zlib
+
 import numpy as np
 
 INT64_MAX = 2**63 - 1
+
+_rng = np.random.default_rng(0)
+
+
+def reseed(name):
+    _rng.bit_generator.state = np.random.PCG64(zlib.crc32(name.encode())).state
+
+
+def normal(*shape, dtype=np.float32):
+    return np.asarray(_rng.standard_normal(shape)).astype(dtype)
 
 
 def ints(*elements, dtype=np.int64):

@@ -1,10 +1,12 @@
 """Small models, and ONNX Runtime's answers for them."""
 
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import onnx
 import onnxruntime
+import pytest
 from onnx import helper, numpy_helper
 
 from tenserve_engine import load
@@ -15,11 +17,8 @@ MODES = {
     "compiled": {"optimize": True, "kernels": True},
 }
 
-_rng = np.random.default_rng(0)
 
-
-def normal(*shape, dtype=np.float32):
-    return np.asarray(_rng.standard_normal(shape)).astype(dtype)
+in_every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 
 
 def parse(text, opset=17, domains=None, **weights):
@@ -62,6 +61,17 @@ class Case:
         graph = helper.make_graph([node], "case", inputs, outputs, weights)
         opsets = [helper.make_opsetid(d, v) for d, v in {"": 21, self.domain: self.opset}.items()]
         return helper.make_model(graph, opset_imports=opsets, ir_version=10).SerializeToString()
+
+
+def case(op_type, inputs, opset=21, outputs=1, domain="", constants=(), **attributes):
+    while inputs and inputs[-1] is None:
+        inputs = inputs[:-1]
+    given = {name: value for name, value in attributes.items() if value is not None}
+    weights = tuple(i for i in constants if i < len(inputs) and inputs[i] is not None)
+    return Case(op_type, inputs, given, opset, domain, outputs, weights)
+
+
+microsoft = partial(case, opset=1, domain="com.microsoft")
 
 
 def onnxruntime_session(model):

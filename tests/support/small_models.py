@@ -1,9 +1,4 @@
-"""Small models that show one behaviour of the server each, and ways to call them."""
-
-import json
-import socket
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+"""Small models that show one behaviour of the server each."""
 
 import numpy as np
 import onnx
@@ -11,7 +6,6 @@ from onnx import helper
 
 from tenserve.wire.datatypes import DTYPES
 from tests.support.oracle import parse
-from tests.support.server import PATIENCE
 
 FOREVER = 2**60
 _ML = {"ai.onnx.ml": 3}
@@ -88,53 +82,3 @@ def write_models(folder, *names):
     for name in names or MODELS:
         (folder / f"{name}.onnx").write_bytes(MODELS[name])
     return folder
-
-
-def predict(server, model, inputs, headers=None, **rest):
-    """`json.dumps`, unlike httpx, writes NaN."""
-    body = json.dumps({"inputs": inputs, **rest}, default=lambda array: array.tolist())
-    return server.http.post(f"/v2/models/{model}/predict", content=body, headers=headers)
-
-
-def at_once(function, arguments):
-    with ThreadPoolExecutor(len(arguments)) as pool:
-        return list(pool.map(function, arguments))
-
-
-def statistics(server, model):
-    return server.http.get(f"/v2/models/{model}/stats").json()["model_stats"][-1]
-
-
-def connect(server):
-    host, port = server.address.split(":")
-    return socket.create_connection((host, int(port)), PATIENCE)
-
-
-@contextmanager
-def pending(server, model, inputs, **rest):
-    """A request whose caller waits until the block ends, or closes the socket."""
-    body = json.dumps({"inputs": inputs, **rest}).encode()
-    head = f"POST /v2/models/{model}/predict HTTP/1.1\r\nhost: localhost\r\nconnection: close\r\n"
-    with connect(server) as caller:
-        caller.sendall(f"{head}content-length: {len(body)}\r\n\r\n".encode() + body)
-        yield caller
-
-
-def read_reply(caller):
-    """The status and the JSON, from a connection that the server then closes."""
-    with caller.makefile("rb") as stream:
-        head, _, body = stream.read().partition(b"\r\n\r\n")
-    return int(head.split()[1]), json.loads(body)
-
-
-def metrics(server, *samples):
-    """The total of each sample, from one scrape, so that all hold at the same moment."""
-    lines = server.http.get("/metrics").text.splitlines()
-    return tuple(
-        sum(float(line.rpartition(" ")[2]) for line in lines if line.startswith(sample))
-        for sample in samples
-    )
-
-
-def metric(server, sample):
-    return metrics(server, sample)[0]

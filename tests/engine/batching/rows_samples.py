@@ -3,11 +3,14 @@
 import numpy as np
 
 from tenserve_engine.ops.registry import MICROSOFT, ML
-from tests.support.oracle import Case, normal
+from tests.support.arrays import normal
+from tests.support.oracle import Case, microsoft
 
 X = normal(3, 4)
 BYTES = np.arange(3 * 4 * 4, dtype=np.uint8).reshape(3, 4, 4) * 5
 SCALE, ZERO = np.array(0.1, np.float32), np.array(100, np.uint8)
+QUANTIZED = [BYTES, SCALE, ZERO]
+SOFTMAX = [*QUANTIZED, np.array(SCALE / 10), ZERO]
 CLASSES = {"classlabels_int64s": (3, 8)}
 STUMP = {
     "nodes_treeids": (0, 0, 0),
@@ -33,10 +36,6 @@ def ml(name, x=X, outputs=1, **attributes):
     return Case(name, x if isinstance(x, list) else [x], attributes, 1, ML, outputs)
 
 
-def microsoft(name, *inputs, **attributes):
-    return Case(name, list(inputs), attributes, 1, MICROSOFT)
-
-
 SVM = {"kernel_type": "RBF", "kernel_params": (0.5, 0.0, 3.0), "support_vectors": numbers(8)}
 SVM |= {"coefficients": numbers(2), "rho": numbers(1)}
 
@@ -56,16 +55,16 @@ SAMPLES = [
     Case("QuantizeLinear", [X, np.float32([0.1, 0.2, 0.3])], {"axis": 0}),
     Case("DequantizeLinear", [BYTES[0], np.float32([0.1, 0.2, 0.3, 0.4])], {"axis": 0}),
     Case("MatMulInteger", [BYTES[0], BYTES[1], BYTES[2, 0], BYTES[2, 1]]),
-    microsoft("BiasGelu", X, normal(4)),
-    microsoft("CDist", X, normal(5, 4)),
-    microsoft("QuantizeLinear", X, SCALE, ZERO),
-    microsoft("QGemm", BYTES[:, 0], SCALE, ZERO, BYTES[0], SCALE, ZERO),
-    microsoft("QLinearAdd", *[BYTES, SCALE, ZERO] * 2, SCALE, ZERO),
-    microsoft("QLinearMul", *[BYTES, SCALE, ZERO] * 2, np.array(SCALE * 20), ZERO),
-    microsoft("QLinearSoftmax", BYTES, SCALE, ZERO, np.array(SCALE / 10), ZERO, opset=13),
-    microsoft("QLinearSoftmax", BYTES, SCALE, ZERO, np.array(SCALE / 10), ZERO, opset=11, axis=1),
-    microsoft("QLinearAveragePool", BYTES, SCALE, ZERO, SCALE, ZERO, kernel_shape=(2,)),
-    microsoft("QLinearConcat", SCALE, ZERO, *[BYTES, SCALE, ZERO] * 2, axis=1),
+    microsoft("BiasGelu", [X, normal(4)]),
+    microsoft("CDist", [X, normal(5, 4)]),
+    microsoft("QuantizeLinear", [X, SCALE, ZERO]),
+    microsoft("QGemm", [BYTES[:, 0], SCALE, ZERO, BYTES[0], SCALE, ZERO]),
+    microsoft("QLinearAdd", [*QUANTIZED * 2, SCALE, ZERO]),
+    microsoft("QLinearMul", [*QUANTIZED * 2, np.array(SCALE * 20), ZERO]),
+    Case("QLinearSoftmax", SOFTMAX, {"opset": 13}, 1, MICROSOFT),
+    Case("QLinearSoftmax", SOFTMAX, {"opset": 11, "axis": 1}, 1, MICROSOFT),
+    microsoft("QLinearAveragePool", [*QUANTIZED, SCALE, ZERO], kernel_shape=(2,)),
+    microsoft("QLinearConcat", [SCALE, ZERO, *QUANTIZED * 2], axis=1),
     ml("CategoryMapper", np.array([1, 2, 5]), cats_int64s=(1, 2), cats_strings=("a", "b")),
     ml("LabelEncoder", np.array([1, 0, 5]), classes_strings=("a", "b")),
     ml("OneHotEncoder", np.array([[1, 2], [5, 1]]), cats_int64s=(1, 2)),

@@ -4,7 +4,6 @@ Graphs grow one step at a time beside a real merged run, so that every step fits
 small and collide with the number of rows, which lets steps that mix rows fit too.
 """
 
-import os
 from random import Random
 
 import numpy as np
@@ -14,10 +13,10 @@ from onnx import TensorProto, helper, numpy_helper, printer
 from tenserve_engine import InputError, load
 from tenserve_engine.ops import BUILT_IN
 from tests.support.batching import assert_rows_kept_apart
+from tests.support.random_graphs import seeds
 
 OPSET = 21
 GRAPHS_PER_SEED = 150
-SEEDS = range(int(os.environ.get("TENSERVE_TEST_SEEDS", "4")))
 ROW_COUNTS = [(1, 1), (1, 2), (2, 1, 1), (1, 3, 2)]
 
 
@@ -231,7 +230,7 @@ def check(seed):
     return True
 
 
-@pytest.mark.parametrize("seed", SEEDS)
+@pytest.mark.parametrize("seed", seeds("0:4"))
 def test_no_graph_is_wrongly_declared_safe(seed):
     checked = sum(check(seed * GRAPHS_PER_SEED + index) for index in range(GRAPHS_PER_SEED))
     assert 0.1 < checked / GRAPHS_PER_SEED < 0.9, "the graphs no longer test both verdicts"

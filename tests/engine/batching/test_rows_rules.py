@@ -23,9 +23,10 @@ from tenserve_engine.ops import BUILT_IN
 from tenserve_engine.ops.rows import broadcasting, in_element_order
 from tests.engine.batching.rows_samples import SAMPLES
 from tests.engine.ops.nn.sweeps import SWEEPS
+from tests.support.arrays import normal
 from tests.support.batching import assert_rows_kept_apart
 from tests.support.node_tests import node_tests
-from tests.support.oracle import Case, normal
+from tests.support.oracle import Case
 
 # The proof works out reshapes by itself. AffineGrid must be told the number of rows by other nodes,
 # so it is among the graphs of `test_verdicts.py`.

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
+from tests.support.arrays import normal
 from tests.support.batching import assert_rows_kept_apart
-from tests.support.oracle import normal, parse
+from tests.support.oracle import parse
 
 WEIGHTS = {
     "w": normal(4, 4),

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.oracle import assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import assert_same, parse
 
 DECODER = """int64[batch, sequence] input_ids, int64[batch, total] attention_mask,
     int64[batch, sequence] position_ids, float[batch, 2, past_length, 4] past_key"""

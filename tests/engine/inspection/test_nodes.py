@@ -7,7 +7,8 @@ import onnx
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.oracle import normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import parse
 
 TEXT = """g (float[batch, 4] x, bool flag) => (y) {
     [layer_product] product = MatMul(x, w)

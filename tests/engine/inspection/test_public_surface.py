@@ -11,7 +11,8 @@ import pytest
 
 import tenserve_engine
 from tenserve_engine import LoadError, UnsupportedOperators, describe, load
-from tests.support.oracle import normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import parse
 
 RELU = parse("g (float[n] x) => (float[n] y) { y = Relu(x) }")
 

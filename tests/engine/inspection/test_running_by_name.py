@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.oracle import MODES, assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import assert_same, in_every_mode, parse
 
 W, B = normal(4, 3), normal(3)
 X, Z = normal(2, 4), normal(2, 3)
@@ -48,7 +49,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@in_every_mode
 @pytest.mark.parametrize(("inputs", "outputs", "expected"), RUNS.values(), ids=RUNS)
 def test_runs_what_is_asked(mode, inputs, outputs, expected):
     model = load(TWO_TOWERS, **mode)
@@ -144,7 +145,7 @@ def test_rten_inputs_take_wider_integers_that_fit(tmp_path):
         model.run({"x": np.array([2**32])})
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@in_every_mode
 @pytest.mark.parametrize(
     ("first", "reached"),
     [

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.support.oracle import normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import parse
 from tests.support.planning import assert_kernels_agree, kernels_used, planned_operators
 
 

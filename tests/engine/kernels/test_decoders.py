@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.support.arrays import ints, scalar
-from tests.support.oracle import Case, normal
+from tests.support.arrays import ints, normal, scalar
+from tests.support.oracle import Case
 from tests.support.planning import assert_kernels_agree, kernels_used
 
 WIDTH = 32

@@ -5,7 +5,8 @@ import pytest
 
 from tenserve_engine import load
 from tenserve_engine.ops.fused.formula import STANDARD_OPERATIONS
-from tests.support.oracle import Case, assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import Case, assert_same, parse
 from tests.support.planning import assert_kernels_agree, planned_operators
 
 BINARY = {"Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu"}

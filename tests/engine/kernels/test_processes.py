@@ -11,7 +11,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import RunOptions, load
-from tests.support.oracle import normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import parse
 
 PRELUDE = """
 import os, sys, numpy as np, onnx.parser, tenserve_engine

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.oracle import Case, assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import Case, assert_same, parse
 from tests.support.planning import assert_kernels_agree, planned_operators
 
 # Around the sizes of a tile, a panel, a block of depth and a task.

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.support.oracle import Case, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import Case, parse
 from tests.support.planning import assert_kernels_agree, planned_operators
 
 

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.oracle import Case, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import Case, parse
 from tests.support.planning import assert_kernels_agree, planned_operators
 
 SAME = {"pads": [1, 1, 1, 1]}

@@ -6,7 +6,7 @@ import pytest
 from tenserve_engine import InputError, UnsupportedOperators, load
 from tenserve_engine.ops import BUILT_IN
 from tenserve_engine.ops.contracts import contract_of
-from tests.support.oracle import MODES, parse
+from tests.support.oracle import in_every_mode, parse
 from tests.support.protos import refusal
 
 DOMAINS = {"ai.onnx.ml": 3, "com.microsoft": 1, "mine": 1, "tenserve": 1}
@@ -110,7 +110,7 @@ def test_allowed_ops():
     assert len(unsupported(model, allowed_ops=[])[0]) == 2
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES.keys())
+@in_every_mode
 class TestCustomOperators:
     @pytest.mark.parametrize("name", ["Scale", "mine.Scale"])
     def test_inputs_go_by_position_and_attributes_by_keyword(self, mode, name):

@@ -3,7 +3,8 @@ import pytest
 
 from tenserve_engine import InputError, RunOptions, load
 from tenserve_engine.analysis import shapes
-from tests.support.oracle import MODES, assert_agrees_with_onnxruntime, assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import MODES, assert_agrees_with_onnxruntime, assert_same, parse
 
 CONSTANTS = {
     "yes": np.array(True),

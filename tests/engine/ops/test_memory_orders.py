@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.support.arrays import ints
-from tests.support.oracle import Case, assert_same, normal, run_onnxruntime
+from tests.support.arrays import ints, normal
+from tests.support.oracle import Case, assert_same, run_onnxruntime
 
 SHAPE = (2, 12, 33, 20)
 LAYOUTS = {

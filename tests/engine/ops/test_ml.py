@@ -5,15 +5,12 @@ import pytest
 from onnx import numpy_helper
 
 from tenserve_engine import EngineError, load
+from tests.support.arrays import normal, text
 from tests.support.forests import ml, random_forest
-from tests.support.oracle import Case, assert_agrees_with_onnxruntime, assert_same, normal, parse
+from tests.support.oracle import Case, assert_agrees_with_onnxruntime, assert_same, parse
 
 TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
 SIGNS = np.float32([[-1], [1]])
-
-
-def text(*strings):
-    return np.array(strings, object)
 
 
 def floats(count):

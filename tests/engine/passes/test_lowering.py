@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.support.oracle import MODES, Case, assert_same, normal, parse, run_onnxruntime
+from tests.support.arrays import normal
+from tests.support.oracle import MODES, Case, assert_same, in_every_mode, parse, run_onnxruntime
 from tests.support.planning import planned_operators
 
 QUERY, KEYS = normal(2, 4, 3, 8), normal(2, 2, 5, 8)
@@ -37,7 +38,7 @@ def test_standard_attention(inputs, attributes, lowered):
         assert any((n.domain, n.op_type) == ("tenserve", "Attention") for n in nodes) == lowered
 
 
-@pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+@in_every_mode
 @pytest.mark.parametrize(
     ("nodes", "result", "level"),
     [

@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from tests.support.oracle import assert_agrees_with_onnxruntime, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import assert_agrees_with_onnxruntime, parse
 from tests.support.planning import planned_nodes, planned_operators
 
 CONSTANTS = {

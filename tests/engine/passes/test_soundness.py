@@ -4,10 +4,16 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.support.oracle import MODES, assert_agrees_with_onnxruntime, assert_same, normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import (
+    MODES,
+    assert_agrees_with_onnxruntime,
+    assert_same,
+    in_every_mode,
+    parse,
+)
 from tests.support.planning import planned_operators
 
-in_every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
 LOWEST = np.finfo(np.float32).min
 
 

@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.support.oracle import normal, parse
+from tests.support.arrays import normal
+from tests.support.oracle import parse
 
 
 @pytest.fixture(scope="session")

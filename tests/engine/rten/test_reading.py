@@ -6,7 +6,8 @@ from rten_convert import schema_generated as upstream
 
 from tenserve_engine import InputError, load
 from tenserve_engine.formats import read_model
-from tests.support.oracle import MODES, Case, assert_same, normal, parse, run_onnxruntime
+from tests.support.arrays import normal
+from tests.support.oracle import MODES, Case, assert_same, parse, run_onnxruntime
 from tests.support.rten import edited, named, narrowed, rten_convert
 
 

@@ -12,19 +12,12 @@ import pytest
 
 import tenserve
 from tenserve_engine import EngineError, load
-from tests.support.oracle import MODES, Case, assert_same, normal, parse, run_onnxruntime
+from tests.support.arrays import floats, normal
+from tests.support.oracle import MODES, Case, assert_same, microsoft, parse, run_onnxruntime
 from tests.support.rten import decode_upstream, describe, narrowed, rten_convert, save, verify
 
 HUGE = 2**63 - 1
 IMAGE, LINE = normal(1, 2, 6, 7), normal(1, 2, 9)
-
-
-def floats(*items):
-    return np.array(items, np.float32)
-
-
-def microsoft(op_type, *inputs):
-    return Case(op_type, list(inputs), opset=1, domain="com.microsoft")
 
 
 REWRITTEN = {
@@ -61,8 +54,8 @@ REWRITTEN = {
     "lrn": Case("LRN", [normal(2, 7, 3, 2)], {"size": 3, "alpha": 0.5}),
     "space-to-depth": Case("SpaceToDepth", [normal(2, 3, 4, 6)], {"blocksize": 2}, opset=13),
     "simplified-norm": Case("SimplifiedLayerNormalization", [normal(2, 8), normal(8)], opset=17),
-    "bias-gelu": microsoft("BiasGelu", normal(2, 4), normal(4)),
-    "fast-gelu": microsoft("FastGelu", normal(2, 4)),
+    "bias-gelu": microsoft("BiasGelu", [normal(2, 4), normal(4)]),
+    "fast-gelu": microsoft("FastGelu", [normal(2, 4)]),
 }
 
 

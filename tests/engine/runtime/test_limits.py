@@ -7,9 +7,8 @@ import pytest
 
 from tenserve_engine import InputError, RunOptions, load
 from tenserve_engine.runtime import meter
-from tests.support.oracle import MODES, normal, parse
-
-in_every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+from tests.support.arrays import normal
+from tests.support.oracle import in_every_mode, parse
 
 
 def test_a_refused_run_is_not_rehearsed_without_its_limit():

@@ -9,9 +9,8 @@ from tenserve_engine import InputError, RunCancelled, RunOptions, load
 from tenserve_engine.kernels import tape
 from tenserve_engine.runtime import blas
 from tenserve_engine.runtime.cpus import cgroup_quotas
-from tests.support.oracle import MODES, assert_same, normal, parse, run_onnxruntime
-
-in_every_mode = pytest.mark.parametrize("mode", MODES.values(), ids=MODES)
+from tests.support.arrays import normal
+from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime
 
 LAYERS = parse(
     """g (float[n, 16] x, float[n, 16] other) => (float[] y, float[] turned, float[] sized) {

@@ -5,8 +5,9 @@ import httpx
 import pytest
 
 import tenserve
+from tests.support.calls import predict
 from tests.support.server import serving
-from tests.support.small_models import predict, write_models
+from tests.support.small_models import write_models
 
 ROW = {"x": [[1, 2, 3]]}
 TENSOR = {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]}

@@ -3,10 +3,11 @@ import pytest
 
 import tenserve
 import tenserve_engine
+from tests.support.calls import at_once, predict, statistics
 from tests.support.cases import BATCH_CASES
 from tests.support.oracle import assert_same
 from tests.support.server import serving
-from tests.support.small_models import MODELS, at_once, predict, statistics, write_models
+from tests.support.small_models import MODELS, write_models
 
 # A batch starts the moment it is full, so these tests decide what is merged, not the clock.
 FULL_BATCHES = "batch_delay_ms = 200000\nmax_batch_size = 8\nmax_batch_ms = 1e6"

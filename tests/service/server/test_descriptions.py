@@ -1,6 +1,6 @@
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.support.small_models import predict
+from tests.support.calls import predict
 
 
 def samples(server):

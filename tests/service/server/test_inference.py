@@ -5,7 +5,7 @@ import zlib
 import numpy as np
 import pytest
 
-from tests.support.small_models import predict
+from tests.support.calls import predict
 
 LENGTH = "inference-header-content-length"
 ROW = np.float32([1, 2, 3]).tobytes()

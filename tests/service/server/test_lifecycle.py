@@ -13,18 +13,9 @@ import pytest
 from starlette.testclient import TestClient
 
 import tenserve
+from tests.support.calls import at_once, metric, pending, predict, read_reply
 from tests.support.server import PATIENCE, serving, wait_until
-from tests.support.small_models import (
-    FOREVER,
-    at_once,
-    counting,
-    metric,
-    pending,
-    predict,
-    read_reply,
-    scaling,
-    write_models,
-)
+from tests.support.small_models import FOREVER, counting, scaling, write_models
 
 SEVEN = (files("tenserve") / "demo" / "request.json").read_bytes()
 ENDLESS = {"steps": FOREVER}

@@ -5,18 +5,9 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
+from tests.support.calls import connect, metric, metrics, pending, predict, read_reply
 from tests.support.server import serving, wait_until
-from tests.support.small_models import (
-    FOREVER,
-    MODELS,
-    connect,
-    metric,
-    metrics,
-    pending,
-    predict,
-    read_reply,
-    write_models,
-)
+from tests.support.small_models import FOREVER, MODELS, write_models
 
 ENDLESS = {"steps": FOREVER}
 # Unlike a plain one, a profiled run waits for a worker even when it is known to be quick.

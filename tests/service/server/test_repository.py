@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.calls import predict, statistics
 from tests.support.server import serving, wait_until
-from tests.support.small_models import predict, scaling, statistics
+from tests.support.small_models import scaling
 
 
 def put(path, data):

@@ -4,9 +4,9 @@ import tritonclient.http as triton
 
 import tenserve
 from tenserve.wire.datatypes import datatype_of
+from tests.support.calls import at_once, statistics
 from tests.support.oracle import run_onnxruntime
 from tests.support.server import PATIENCE, serving
-from tests.support.small_models import at_once, statistics
 from tests.support.zoo import EVERYTHING, ZOO_MODELS, model_folder, read_cases
 
 NAMES = ZOO_MODELS if EVERYTHING else ["minilm-fp32", "sklearn-pipeline", "sklearn-mlp"]

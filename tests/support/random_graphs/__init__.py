@@ -1,9 +1,16 @@
 """Seeded random graphs, made of the motifs that the optimizer fuses and near misses of them."""
 
+import os
+
 import numpy as np
 
 from tests.support.random_graphs import images, layers, pointwise, shaping
 from tests.support.random_graphs.builder import Builder
+
+
+def seeds(usual):
+    """For a long run, set TENSERVE_TEST_SEEDS to a range such as `1000:5000`."""
+    return range(*map(int, os.environ.get("TENSERVE_TEST_SEEDS", usual).split(":")))
 
 
 def random_graph(seed):

@@ -6,9 +6,15 @@ import numpy as np
 import pytest
 
 from tenserve_engine import load
-from tests.engine.ops.nn.sweeps import SWEEPS, Dice, case, microsoft
+from tests.engine.ops.nn.sweeps import SWEEPS, Dice
 from tests.support.arrays import floats, ints, scalar
-from tests.support.oracle import assert_agrees_with_onnxruntime, assert_same, run_onnxruntime
+from tests.support.oracle import (
+    assert_agrees_with_onnxruntime,
+    assert_same,
+    case,
+    microsoft,
+    run_onnxruntime,
+)
 from tests.support.rule_checks import assert_case_holds
 
 SEEDS = 12

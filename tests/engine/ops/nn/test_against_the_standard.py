@@ -8,9 +8,9 @@ from onnx.reference import ReferenceEvaluator
 from PIL import Image
 
 from tenserve_engine import load
-from tests.engine.ops.nn.sweeps import SWEEPS, Dice, case, microsoft
+from tests.engine.ops.nn.sweeps import SWEEPS, Dice
 from tests.support.arrays import floats, ints, scalar
-from tests.support.oracle import MODES, assert_same
+from tests.support.oracle import MODES, assert_same, case, microsoft
 from tests.support.rule_checks import assert_rules_hold
 
 dice = Dice(0)

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import EngineError, LoadError, RunOptions, load
-from tests.engine.ops.nn.sweeps import case, microsoft
-from tests.support.arrays import floats, ints, scalar
-from tests.support.oracle import MODES, normal
+from tests.support.arrays import floats, ints, normal, scalar
+from tests.support.oracle import MODES, case, microsoft
 
 IMAGE, FILTERS = normal(1, 2, 4, 4), normal(3, 2, 3, 3)
 SEQUENCE = [normal(3, 1, 2), normal(1, 8, 2), normal(1, 8, 2)]

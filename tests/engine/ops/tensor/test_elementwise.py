@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from onnx import TensorProto
 
-from tests.support.arrays import INT64_MAX, counting, floats, ints, scalar, text
-from tests.support.oracle import Case, normal
+from tests.support.arrays import INT64_MAX, counting, floats, ints, normal, scalar, text
+from tests.support.oracle import Case
 from tests.support.rule_checks import assert_case_holds
 
 EDGES = floats(np.nan, np.inf, -np.inf, 0.0, -0.0, 0.5, -0.5, 1.5, 2.5, -3.0, 1e-30, 30.0, -30.0)

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine.ops.tensor.gathering import gather
-from tests.support.arrays import counting, floats, ints, scalar, text, unaligned
-from tests.support.oracle import Case, normal
+from tests.support.arrays import counting, floats, ints, normal, scalar, text, unaligned
+from tests.support.oracle import Case
 from tests.support.rule_checks import assert_case_holds
 
 X = counting(2, 3, 4)

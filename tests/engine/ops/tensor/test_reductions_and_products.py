@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from tests.support.arrays import counting, floats, ints, scalar
-from tests.support.oracle import Case, normal
+from tests.support.arrays import counting, floats, ints, normal, scalar
+from tests.support.oracle import Case
 from tests.support.rule_checks import assert_case_holds
 
 X = abs(normal(2, 3, 4))

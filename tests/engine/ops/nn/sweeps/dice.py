@@ -1,11 +1,8 @@
 """Seeded draws of operands and attributes, and the cases made of them."""
 
 import random
-from functools import partial
 
 import numpy as np
-
-from tests.support.oracle import Case
 
 SWEEPS = {}
 
@@ -50,14 +47,3 @@ class Dice(random.Random):
     def weights(self, dtype, *shape):
         """Seven bits if signed, since ONNX Runtime's products of larger ones saturate on AVX2."""
         return self.quantized(dtype, *shape) // (2 if dtype == np.int8 else 1)
-
-
-def case(op_type, inputs, opset=21, outputs=1, domain="", constants=(), **attributes):
-    while inputs and inputs[-1] is None:
-        inputs = inputs[:-1]
-    given = {name: value for name, value in attributes.items() if value is not None}
-    weights = tuple(i for i in constants if i < len(inputs) and inputs[i] is not None)
-    return Case(op_type, inputs, given, opset, domain, outputs, weights)
-
-
-microsoft = partial(case, opset=1, domain="com.microsoft")

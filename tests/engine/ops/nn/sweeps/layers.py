@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from tests.engine.ops.nn.sweeps.dice import case, sweep
+from tests.engine.ops.nn.sweeps.dice import sweep
 from tests.support.arrays import scalar
+from tests.support.oracle import case
 
 
 @sweep

@@ -3,8 +3,9 @@
 import ml_dtypes
 import numpy as np
 
-from tests.engine.ops.nn.sweeps.dice import microsoft, sweep
+from tests.engine.ops.nn.sweeps.dice import sweep
 from tests.support.arrays import ints, scalar
+from tests.support.oracle import microsoft
 
 
 def _padding_masks(d, batch, tokens, keys):
