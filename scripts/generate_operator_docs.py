@@ -50,6 +50,7 @@ assert outputs["y"].tolist() == [0, 2]
 | Integer `Div` or `Mod` by zero | An error |
 | An index outside its axis | An error that names the index |
 | `Cast` from a float to text | Eight significant digits, as in ONNX Runtime |
+| `ReduceMean` of nothing | 0, as in ONNX Runtime and in an empty bag of torch's `EmbeddingBag` |
 | NaN in `TopK` | It ranks above every number |
 | `Reshape` of an empty tensor to `[0, -1]` | The zeros cancel: `[0, 3, 4]` becomes `[0, 12]` |
 

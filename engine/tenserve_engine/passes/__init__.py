@@ -10,6 +10,7 @@ from tenserve_engine.ops import Registry
 from tenserve_engine.passes import (
     activations,
     attention,
+    bags,
     formulas,
     normalization,
     precision,
@@ -41,6 +42,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
         simplify()
     # Large patterns come first, before smaller ones take their parts.
     _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
+    _apply(bags.RULES, graph, operators)
     _apply([*products.RULES, *quantized.rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
     _apply(formulas.EPILOGUES, graph, operators)

@@ -121,11 +121,11 @@ def _smallest(x: Array, axes: Axes, keepdims: bool) -> Any:
 
 @_reduction("ReduceMean")
 def _mean(x: Array, axes: Axes, keepdims: bool) -> Any:
-    count = math.prod([x.shape[axis] for axis in axes])
+    count = max(math.prod([x.shape[axis] for axis in axes]), 1)
     if x.dtype.kind == "f":
         return _sum(x, axes, keepdims) / count
     total = x.sum(axes, keepdims=keepdims)
-    return div(total, np.array(max(count, 1), total.dtype))
+    return div(total, np.array(count, total.dtype))
 
 
 @_reduction("ReduceL1")

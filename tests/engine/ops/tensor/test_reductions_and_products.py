@@ -34,9 +34,7 @@ CASES = {
     )
 }
 CASES |= {
-    f"Reduce{name}-of-nothing": Case(f"Reduce{name}", [X[:, :0], ints(1)])
-    for name in REDUCTIONS
-    if name != "Mean"
+    f"Reduce{name}-of-nothing": Case(f"Reduce{name}", [X[:, :0], ints(1)]) for name in REDUCTIONS
 }
 CASES |= {
     "ReduceMean-truncates": Case("ReduceMean", [ints(-3, -4, dtype=np.int32)]),
