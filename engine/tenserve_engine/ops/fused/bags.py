@@ -1,18 +1,14 @@
 """Sums, means and maxima over ragged groups of a table's rows."""
 
-import math
-
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, op
+from tenserve_engine.ops.registry import FUSED, op
 from tenserve_engine.ops.rules import input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.gathering import gather
-
-_WITHIN_A_BAG = np.array([1])
 
 
 def _shape(site: Site) -> Shape:
@@ -31,26 +27,26 @@ def embedding_bag(
     *,
     reduction: str,
 ) -> Array:
-    """Each of `count` bags has the rows that `ids[start:end]` names. Equal sizes go together."""
+    """Each of `count` bags has the rows that `ids[start:end]` names."""
     if count.item() > min(len(starts), len(ends)):
         raise OperatorError(f"there are too few offsets for {count.item()} bags")
     if weights is not None and len(weights) != len(ids):
         raise OperatorError(f"there are {len(weights)} weights for {len(ids)} indices")
     firsts, stops = (_clamped(x[: max(count.item(), 0)], len(ids)) for x in (starts, ends))
     sizes = np.maximum(stops - firsts, 0)
-    operator = BUILT_IN.find("", reduction, NEWEST)
-    assert operator is not None
-    row_bytes = math.prod(table.shape[1:]) * table.itemsize
-    reserve(len(sizes) * row_bytes)
-    y = np.empty((len(sizes), *table.shape[1:]), table.dtype)
-    for size in np.unique(sizes).tolist():
-        (bags,) = (sizes == size).nonzero()
-        reserve(len(bags) * size * (row_bytes + 2 * firsts.itemsize))
-        places = firsts[bags, None] + np.arange(size)
-        rows = gather(table, ids[places])
-        if weights is not None:
-            rows *= weights[places, None]
-        y[bags] = operator.function(rows, _WITHIN_A_BAG, keepdims=0)
+    total = int(sizes.sum())
+    reserve((total + len(sizes)) * (table.shape[1] * table.itemsize + 3 * sizes.itemsize))
+    offsets = sizes.cumsum() - sizes
+    places = np.arange(total) + (firsts - offsets).repeat(sizes)
+    rows = gather(table, ids[places])
+    if weights is not None:
+        rows *= weights[places, None]
+    ufunc, of_nothing = (np.maximum, -np.inf) if reduction == "ReduceMax" else (np.add, 0)
+    y = np.full((len(sizes), table.shape[1]), of_nothing, table.dtype)
+    filled = sizes > 0
+    y[filled] = ufunc.reduceat(rows, offsets[filled])
+    if reduction == "ReduceMean":
+        y /= np.maximum(sizes, 1)[:, None]
     return y
 
 
