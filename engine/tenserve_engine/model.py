@@ -87,7 +87,7 @@ class Model:
 
         `dims` sets open dimensions by name. One that has no name goes by `input:axis`.
         """
-        return example_inputs(self._source.graph, self.inputs, dims or {})
+        return example_inputs(self._catalog, self.inputs, dims or {})
 
     def prepare(self) -> None:
         """Optimize, compile and pack now, not on the first run."""

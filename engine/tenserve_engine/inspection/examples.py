@@ -12,8 +12,9 @@ from typing import Any
 import numpy as np
 
 from tenserve_engine.errors import InputError
+from tenserve_engine.inspection.catalog import Catalog
 from tenserve_engine.inspection.names import listing
-from tenserve_engine.ir import MAX_RANK, Array, Graph, dtypes
+from tenserve_engine.ir import MAX_RANK, Array, Graph, TensorType, dtypes
 from tenserve_engine.signature import ValueSpec
 
 _TOKENS = 8
@@ -35,10 +36,10 @@ _SIZES_BY_DIMENSION_NAME = {
 
 
 def example_inputs(
-    graph: Graph, specs: Sequence[ValueSpec], dims: Mapping[str, int]
+    catalog: Catalog, specs: Sequence[ValueSpec], dims: Mapping[str, int]
 ) -> dict[str, Any]:
     _check_dims(specs, dims)
-    examples = _Examples(graph, specs, dims)
+    examples = _Examples(catalog, specs, dims)
     return {spec.name: examples.value(spec) for spec in specs}
 
 
@@ -61,11 +62,14 @@ def _check_dims(specs: Sequence[ValueSpec], dims: Mapping[str, int]) -> None:
 
 
 class _Examples:
-    def __init__(self, graph: Graph, specs: Sequence[ValueSpec], dims: Mapping[str, int]) -> None:
+    def __init__(
+        self, catalog: Catalog, specs: Sequence[ValueSpec], dims: Mapping[str, int]
+    ) -> None:
         self._sizes = dict(dims)
         self._room = _MAX_CHOSEN_ELEMENTS if dims else _MAX_ELEMENTS
         self._random = np.random.default_rng(0)
-        self._table_sizes = _table_sizes(graph)
+        self._table_sizes = _table_sizes(catalog.graph)
+        self._head_widths = _head_widths(catalog)
         self._past, self._tokens = 0, _TOKENS
         # A mask covers the cached tokens and the new ones, so those are sized first.
         others = [spec for spec in specs if not _is_named(spec, "mask")]
@@ -97,6 +101,8 @@ class _Examples:
         return tuple(shape)
 
     def _guess_size(self, spec: ValueSpec, axis: int, name: str) -> int:
+        if axis == 3 and spec.name in self._head_widths:
+            return self._head_widths[spec.name]
         for pattern, size in _SIZES_BY_DIMENSION_NAME.items():
             if re.search(pattern, name, re.IGNORECASE):
                 return size
@@ -179,3 +185,14 @@ def _table_sizes(graph: Graph) -> dict[str, int]:
             if table.constant is not None and table.constant.ndim:
                 sizes[indices.name] = min(len(table.constant), sizes.get(indices.name, _MAX_ID))
     return sizes
+
+
+def _head_widths(catalog: Catalog) -> dict[str, int]:
+    """The last size of each cache of GroupQueryAttention, which its exporter leaves open."""
+    widths: dict[str, int] = {}
+    for node in catalog.graph.nodes:
+        if node.op_type == "GroupQueryAttention" and len(node.outputs) > 1:
+            match catalog.type_of(node.outputs[1]):
+                case TensorType(shape=(_, _, _, int(width))):
+                    widths |= {past.name: width for past in node.inputs[3:5] if past}
+    return widths

@@ -52,6 +52,18 @@ def test_ids_stay_inside_their_table():
     assert set(np.unique(model.example_inputs()["ids"])) == {1, 2}
 
 
+def test_a_caches_open_width_follows_from_its_attention():
+    cache = "float[batch, 2, past_length, kv_cache_dim]"
+    text = f"""g (float[batch, sequence, 32] x, {cache} past_key, {cache} past_value) => (y) {{
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            x, x, x, past_key, past_value, last, total)
+    }}"""
+    model = load(parse(text, domains={"com.microsoft": 1}, last=np.int32([7]), total=np.int32(8)))
+    inputs = model.example_inputs()
+    assert inputs["past_key"].shape == inputs["past_value"].shape == (1, 2, 0, 16)
+    assert model.run(inputs)["y"].shape == (1, 8, 32)
+
+
 def test_a_file_cannot_ask_for_a_huge_example():
     with pytest.raises(InputError, match="too large"):
         model_taking("float[20000, 20000] x").example_inputs()
