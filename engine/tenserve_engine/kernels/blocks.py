@@ -7,14 +7,13 @@ import numpy as np
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.jobs import FORMULA_SCRATCH, STREAMED_BLOCK_ROWS, BlockProductJob
+from tenserve_engine.kernels.jobs import FORMULA_SCRATCH, STREAMED_BLOCK_ROWS, BlockProductJob, Job
 from tenserve_engine.kernels.layout import PLANS_KEPT
-from tenserve_engine.kernels.packing import Activation, packed
+from tenserve_engine.kernels.packing import packed
 from tenserve_engine.kernels.partition import DEPTH_BLOCK, cut_product, even_share, wanted_tasks
 from tenserve_engine.kernels.products import PackedProduct
 from tenserve_engine.kernels.registry import Request, kernel
 from tenserve_engine.kernels.target import PANEL
-from tenserve_engine.kernels.workspace import Workspace
 from tenserve_engine.ops.fused.products import BlockLinear
 from tenserve_engine.ops.microsoft.block_quantized import BlockWeights
 from tenserve_engine.ops.registry import FUSED
@@ -31,20 +30,8 @@ class _BlockProduct(PackedProduct):
         super().__init__(request, f"blocks.multiply_{bits}", panels, columns, request.constant(4))
         self._sizes = weights.depth, columns, weights.block_size
 
-    def _launch(
-        self,
-        workspace: Workspace,
-        rows: Array,
-        stride: int,
-        scales: Array | None,
-        residual: Array | None,
-        activation: Activation,
-        out: Array,
-    ) -> None:
-        if count := out.size // self._columns:
-            job = _job(workspace.threads, count, stride, *self._sizes, activation.bounds)
-            operands = rows, self._panels, self._bias, residual, activation.program, out
-            workspace.launch(self._code, job, *operands)
+    def _job(self, threads: int, rows: int, stride: int, bounds: tuple[float, float]) -> Job:
+        return _block_job(threads, rows, stride, *self._sizes, bounds)
 
 
 @kernel("BlockLinear", domain=FUSED)
@@ -69,7 +56,7 @@ def _lines(weights: BlockWeights) -> Array:
 
 
 @lru_cache(maxsize=PLANS_KEPT)
-def _job(
+def _block_job(
     threads: int,
     rows: int,
     stride: int,

@@ -11,7 +11,7 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ir.sizes import Ints, ceil_divide
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.jobs import MatricesJob
+from tenserve_engine.kernels.jobs import Job, MatricesJob
 from tenserve_engine.kernels.layout import PLANS_KEPT, Copier, Layout, steps_over
 from tenserve_engine.kernels.packing import NO_ACTIVATION, Activation, packed, per_column
 from tenserve_engine.kernels.partition import cut_product, wanted_tasks
@@ -76,12 +76,12 @@ class PackedProduct:
         out: Array,
     ) -> None:
         if count := out.size // self._columns:
-            panels, (bounds, program) = self._panels, activation
-            job = dense_job(
-                workspace.threads, count, stride, panels.shape[1], self._columns, bounds
-            )
-            operands = rows, panels, None, scales, self._bias, residual, program, out
-            workspace.launch(self._code, job, *operands)
+            job = self._job(workspace.threads, count, stride, activation.bounds)
+            weights = self._panels, None, scales, self._bias
+            workspace.launch(self._code, job, rows, *weights, residual, activation.program, out)
+
+    def _job(self, threads: int, rows: int, stride: int, bounds: tuple[float, float]) -> Job:
+        return dense_job(threads, rows, stride, self._panels.shape[1], self._columns, bounds)
 
 
 @kernel("Linear", domain=FUSED)

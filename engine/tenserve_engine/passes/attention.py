@@ -11,11 +11,12 @@ import numpy as np
 
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
-from tenserve_engine.passes.queries import is_float32, number, producer_of
+from tenserve_engine.passes.queries import integers, is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _X, _Y, _CONDITION = Pattern(name="x"), Pattern(name="y"), Pattern(name="condition")
 _MOST_MASKS = 3
+_BY_HEAD = (0, 2, 1, 3)
 # Adding this to a finite score gives what writing it over the score does.
 _ABSORBING = -1e30
 
@@ -119,6 +120,17 @@ def _ungrouped(edit: Editor, query: Value, keys: Value, values: Value) -> tuple[
             if 1 < group == value_group:
                 return edit.add("Transpose", own_keys, perm=(0, 1, 3, 2)), own_values, group
     return keys, values, 1
+
+
+def split_heads(
+    edit: Editor, x: Value, heads: int, depth: int, order: tuple[int, ...] = _BY_HEAD
+) -> Value:
+    """[batch, token, feature] as [batch, head, token, depth], or in another order of those."""
+    return edit.add("Transpose", edit.add("Reshape", x, integers(0, 0, heads, depth)), perm=order)
+
+
+def merge_heads(edit: Editor, x: Value, width: int) -> Value:
+    return edit.add("Reshape", edit.add("Transpose", x, perm=_BY_HEAD), integers(0, 0, width))
 
 
 def repeated_heads(edit: Editor, value: Value) -> tuple[Value, int]:

@@ -2,7 +2,7 @@
 
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
-from tenserve_engine.passes.queries import input_of, is_float32, producer_of
+from tenserve_engine.passes.queries import input_of, is_float32, listed, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 _BAG = Pattern(name="bag")
@@ -25,7 +25,7 @@ def fuse_embedding_bag(edit: Editor, count: Value) -> Replacement:
         return None
     (counter, going), (goes_on, result) = body.inputs, body.outputs
     conditions = loop.input(1), None if goes_on is going else goes_on
-    if counter.rank or any(x and _listed(x) != [True] for x in conditions):
+    if counter.rank or any(x and listed(x) != [True] for x in conditions):
         return None
     outer = dict(zip(body.captures, loop.captures, strict=True))
     for found in Editor(body, edit.operators).match(_BODY, result):
@@ -49,23 +49,12 @@ def fuse_embedding_bag(edit: Editor, count: Value) -> Replacement:
 def _reduces_rows(edit: Editor, result: Value, found: dict[str, Value]) -> bool:
     slices = (found[name] for name in ("chosen_ids", "chosen_weights") if name in found)
     return (
-        all(_listed(input_of(x, 4)) in ([], [1]) for x in slices)
+        all(listed(input_of(x, 4)) in ([], [1]) for x in slices)
         and edit.attributes(found["rows"])["axis"] == 0
-        and ("column" not in found or _axes(edit, found["column"]) in ([1], [-1]))
-        and _axes(edit, result) == [0]
+        and ("column" not in found or edit.axes(found["column"]) in ([1], [-1]))
+        and edit.axes(result) == [0]
         and not edit.attributes(result)["keepdims"]
     )
-
-
-def _axes(edit: Editor, value: Value) -> list[int] | None:
-    return list(edit.attributes(value).get("axes", ())) or _listed(input_of(value, 1))
-
-
-def _listed(value: Value | None) -> list[int] | None:
-    """None if it is no constant, and nothing if it is left out."""
-    if value is None:
-        return []
-    return None if value.constant is None else list(value.constant.ravel().tolist())
 
 
 RULES = [fuse_embedding_bag]

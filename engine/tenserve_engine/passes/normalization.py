@@ -21,13 +21,12 @@ def _inverse(x: Pattern) -> Pattern:
 
 def _reduced_axis(edit: Editor, mean: Value) -> int | None:
     """The one axis that a mean runs over, if it keeps it."""
-    rank, attributes, given = mean.rank, edit.attributes(mean), input_of(mean, 1)
+    rank, axes = mean.rank, edit.axes(mean)
     if producer_of(mean).op_type == "GlobalAveragePool":
         return 2 if rank == 3 else None
-    axes = attributes.get("axes") if given is None else given.constant
-    if not rank or axes is None or len(axes) != 1 or not attributes["keepdims"]:
+    if not rank or axes is None or len(axes) != 1 or not edit.attributes(mean)["keepdims"]:
         return None
-    return int(axes[0]) % rank if -rank <= axes[0] < rank else None
+    return axes[0] % rank if -rank <= axes[0] < rank else None
 
 
 def _normalized(

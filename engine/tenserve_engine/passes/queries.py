@@ -33,6 +33,13 @@ def number(value: Value | None, beside: Value | None = None) -> float | None:
     return None if math.isnan(item) else item
 
 
+def listed(value: Value | None) -> list[int] | None:
+    """A constant's elements. None if it is no constant, and nothing if it is left out."""
+    if value is None:
+        return []
+    return None if value.constant is None else list(value.constant.ravel().tolist())
+
+
 def is_about(given: float | None, expected: float) -> bool:
     """Equal but for the rounding of a constant to float32."""
     return given is not None and math.isclose(given, expected, rel_tol=2e-6)

@@ -13,7 +13,7 @@ from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.registry import FUSED, NEWEST
 from tenserve_engine.passes.patterns import Kind, Pattern, kind_of
-from tenserve_engine.passes.queries import producer_of
+from tenserve_engine.passes.queries import input_of, listed, producer_of
 
 Replacement: TypeAlias = Value | Sequence[Value | None] | None
 """What takes the place of a node's outputs, or None to decline. Unread ones need nothing."""
@@ -78,6 +78,10 @@ class Editor:
         """Those of the node that produces `value`, with defaults."""
         node = producer_of(value)
         return self.operators[node].defaults | node.attributes
+
+    def axes(self, value: Value) -> list[int] | None:
+        """Those that its producer names, in an attribute or an input; None if they may vary."""
+        return list(self.attributes(value).get("axes", ())) or listed(input_of(value, 1))
 
     def match(self, pattern: Pattern, value: Value) -> Iterator[dict[str, Value]]:
         for bound in pattern.matches(value, {}):

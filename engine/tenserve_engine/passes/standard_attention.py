@@ -5,12 +5,10 @@ from typing import Any
 from tenserve_engine.ir import Shape, Value
 from tenserve_engine.ir.dtypes import BOOL, FLOAT32
 from tenserve_engine.ops.registry import FUSED
-from tenserve_engine.passes.attention import repeated_heads
+from tenserve_engine.passes.attention import merge_heads, repeated_heads, split_heads
 from tenserve_engine.passes.patterns import ops
-from tenserve_engine.passes.queries import input_of, integers, is_float32, may_equal
+from tenserve_engine.passes.queries import input_of, is_float32, may_equal
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
-
-_BY_HEAD = (0, 2, 1, 3)
 
 
 def _is_plain(attributes: dict[str, Any]) -> bool:
@@ -23,8 +21,7 @@ def _in_heads(edit: Editor, x: Value, heads: int) -> Value:
     width = x.shape[2] if x.shape and x.rank == 3 else None
     if not isinstance(width, int) or heads < 1 or not width or width % heads:
         return x
-    split = edit.add("Reshape", x, integers(0, 0, heads, width // heads))
-    return edit.add("Transpose", split, perm=_BY_HEAD)
+    return split_heads(edit, x, heads, width // heads)
 
 
 def _may_mask(mask: Value, rows: Shape) -> bool:
@@ -81,7 +78,7 @@ def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Rep
         return y
     width = heads * v.shape[3]
     assert isinstance(width, int)
-    return edit.add("Reshape", edit.add("Transpose", y, perm=_BY_HEAD), integers(0, 0, width))
+    return merge_heads(edit, y, width)
 
 
 RULES = [lower_attention]

@@ -5,6 +5,7 @@ import numpy as np
 from tenserve_engine.ir import Value
 from tenserve_engine.ir.dtypes import FLOAT32, to_code
 from tenserve_engine.ops.registry import MICROSOFT, NEWEST
+from tenserve_engine.passes.attention import merge_heads, split_heads
 from tenserve_engine.passes.patterns import microsoft
 from tenserve_engine.passes.queries import input_of, integers, is_float32
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
@@ -155,15 +156,14 @@ def multi_head_attention(edit: Editor, query: Value, key: Value, value: Value) -
         counts = edit.add("Shape", query, end=2), edit.add("Shape", key, start=1, end=2)
         sizes = edit.add("Concat", *counts, axis=0)
         penalties = edit.fuse("PaddingBias", mask, sizes, penalty=attributes["mask_filter_value"])
-    orders = (0, 2, 1, 3), (0, 2, 3, 1), (0, 2, 1, 3)
-    split = [
-        edit.add("Transpose", edit.add("Reshape", x, integers(0, 0, heads, depth)), perm=order)
-        for x, depth, order in zip((query, key, value), depths, orders, strict=True)
-    ]
+    split = (
+        split_heads(edit, query, heads, depths[0]),
+        split_heads(edit, key, heads, depths[1], order=(0, 2, 3, 1)),
+        split_heads(edit, value, heads, depths[2]),
+    )
     scale = attributes["scale"] or depths[0] ** -0.5
     attended = edit.fuse("Attention", *split, penalties, scale=scale, causal=causal)
-    by_token = edit.add("Transpose", attended, perm=orders[0])
-    return edit.add("Reshape", by_token, integers(0, 0, widths[2]))
+    return merge_heads(edit, attended, heads * depths[2])
 
 
 @rule(lambda x: microsoft.any_of("Gelu", "BiasGelu", "FastGelu", "QuickGelu")(x))

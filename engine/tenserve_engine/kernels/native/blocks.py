@@ -90,11 +90,14 @@ def _block_routine(name: str, bits: int) -> Callable[..., None]:
         scratch: Floats,
         x: Floats,
         panels: Floats,
+        zeros: Floats,
+        scales: Floats,
         bias: Floats,
         residual: Floats,
         activation: Floats,
         out: Floats,
     ) -> None:
+        """Its operands are those of `product.floats`. `zeros` and `scales` are never given."""
         width = job.task_panels * PANEL
         ranges = (job.columns + width - 1) // width
         first, start = task // ranges * job.task_rows, task % ranges * width

@@ -46,11 +46,10 @@ class _Kernel:
         return np.concatenate([reduce(self._matrix(rows[i : i + step])) for i in starts])
 
     def _matrix(self, rows: Array) -> Array:
-        is_radial = self._kind == "RBF"
-        kernel = squared_distances(rows, self._vectors) if is_radial else rows @ self._vectors.T
-        if is_radial:
-            kernel = np.exp(-self._gamma * kernel)
-        elif self._kind == "POLY":
+        if self._kind == "RBF":
+            return np.exp(-self._gamma * squared_distances(rows, self._vectors))
+        kernel: Array = rows @ self._vectors.T
+        if self._kind == "POLY":
             kernel = (self._gamma * kernel + self._offset) ** self._degree
         elif self._kind == "SIGMOID":
             kernel = np.tanh(self._gamma * kernel + self._offset)
