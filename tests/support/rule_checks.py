@@ -13,7 +13,7 @@ from tenserve_engine.analysis.shapes import (
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import Expr, OptionalType, SequenceType, TensorType, Value, dims
 from tenserve_engine.ops import BUILT_IN
-from tenserve_engine.ops.rows import in_element_order
+from tenserve_engine.ops.batch_rules import in_element_order
 from tests.support.arrays import strided, unaligned
 from tests.support.oracle import assert_agrees_with_onnxruntime, assert_same
 

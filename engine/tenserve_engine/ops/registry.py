@@ -62,7 +62,7 @@ class Operator:
     values: ValuesRule | None = None
     """Gives the contents of small integer outputs when those of inputs are symbolic."""
     rows: RowsRule | None = None
-    """Says which axes the operator keeps apart: see `ops.rows`. With no rule it mixes them all."""
+    """Says which axes it keeps apart: see `ops.batch_rules`. With no rule it mixes them all."""
     random: bool = False
     """Equal inputs may give different outputs, so the node is never folded or shared."""
 

@@ -9,14 +9,19 @@ from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from tenserve_engine.analysis.shapes import RULE_FAILURES, infer_node
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.registry import FUSED, NEWEST
 from tenserve_engine.passes.patterns import Kind, Pattern, kind_of
 from tenserve_engine.passes.queries import input_of, listed, producer_of
 
-Replacement: TypeAlias = Value | Sequence[Value | None] | None
-"""What takes the place of a node's outputs, or None to decline. Unread ones need nothing."""
+Replacement: TypeAlias = Value | Sequence[Value | None] | Decline | None
+"""What takes the place of a node's outputs; unread ones need nothing.
+
+A rule answers `Decline` for a near miss that a user would want explained, and None for a node
+that is simply not what it looks for.
+"""
 
 
 @dataclass(frozen=True)
@@ -36,10 +41,14 @@ def rule(build: Callable[..., Pattern]) -> Callable[[Callable[..., Replacement]]
 
     def declare(function: Callable[..., Replacement]) -> Rule:
         def apply(edit: Editor) -> Replacement:
+            declined = None
             for values in edit.match(pattern, edit.result):
-                if (replacement := edit.attempt(function, **values)) is not None:
+                replacement = edit.attempt(function, **values)
+                if isinstance(replacement, Decline):
+                    declined = replacement
+                elif replacement is not None:
                     return replacement
-            return None
+            return declined
 
         return Rule(pattern.root_kinds(), apply)
 
@@ -150,7 +159,7 @@ class Editor:
                 by_kind[kind] = [r for r in rules if r.kinds is None or kind in r.kinds]
             for candidate in by_kind[kind]:
                 replacement = self.attempt(candidate.apply)
-                if replacement is not None and self._replace(replacement):
+                if replacement and self._replace(replacement):
                     pending.extendleft(reversed(self._added))
                     break
             else:

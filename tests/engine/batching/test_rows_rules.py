@@ -20,7 +20,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import Graph, Node, TensorType, Value, dims
 from tenserve_engine.ops import BUILT_IN
-from tenserve_engine.ops.rows import broadcasting, in_element_order
+from tenserve_engine.ops.batch_rules import broadcasting, in_element_order
 from tests.engine.batching.rows_samples import SAMPLES
 from tests.engine.ops.nn.sweeps import SWEEPS
 from tests.support.arrays import normal

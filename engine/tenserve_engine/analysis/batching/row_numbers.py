@@ -17,7 +17,7 @@ from tenserve_engine.analysis.batching.facts import (
 )
 from tenserve_engine.analysis.batching.transfer import Transfer
 from tenserve_engine.ir import Value, dims, dtypes
-from tenserve_engine.ops.rows import in_element_order
+from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.site import normalize_axis
 
 # These make no negative number out of a first input that has none.

@@ -16,7 +16,7 @@ from tenserve_engine.analysis.batching.facts import (
 from tenserve_engine.analysis.batching.reshapes import follow_reshape
 from tenserve_engine.ir import Dim, Shape, TensorType, Value, dims
 from tenserve_engine.ops import Operator
-from tenserve_engine.ops.rows import in_element_order
+from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.site import Site
 
 # The one input at which an operator may be told the size of the batch: it only sizes the output.

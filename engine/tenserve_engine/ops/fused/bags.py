@@ -6,7 +6,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import FUSED, op
-from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.gathering import gather
 

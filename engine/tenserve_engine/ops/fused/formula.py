@@ -9,7 +9,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, op
-from tenserve_engine.ops.rules import broadcast_inputs, input_dtype
+from tenserve_engine.ops.shape_rules import broadcast_inputs, input_dtype
 
 STANDARD_OPERATIONS = frozenset(
     {"Add", "Sub", "Mul", "Div", "Min", "Max", "PRelu"}

@@ -5,7 +5,7 @@ import numpy as np
 from tenserve_engine.ir import Array, DType, Shape, dims
 from tenserve_engine.ir.dtypes import FLOAT16
 from tenserve_engine.ops.registry import FUSED, op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 
 
 @op(

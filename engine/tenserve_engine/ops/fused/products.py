@@ -12,7 +12,7 @@ from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.ops.nn.convolution import Conv, ConvTranspose
 from tenserve_engine.ops.nn.quantized.products import matmul_integer
 from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, ShapeRule, op
-from tenserve_engine.ops.rules import broadcast_shapes, input_dtype
+from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.arithmetic import add
 from tenserve_engine.ops.tensor.products import matmul

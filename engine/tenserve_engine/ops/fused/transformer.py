@@ -12,7 +12,7 @@ from tenserve_engine.ops.microsoft.attention import allowed_keys
 from tenserve_engine.ops.nn.attention.core import as_bias
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import FUSED, PartialShape, op
-from tenserve_engine.ops.rules import broadcast_shapes, input_dtype, like_input
+from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.arithmetic import add
 from tenserve_engine.ops.tensor.products import matmul

@@ -22,7 +22,7 @@ from tenserve_engine.ops.nn.attention.core import (
 from tenserve_engine.ops.nn.attention.standard import in_heads
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, RowsRule, op
-from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul

@@ -8,10 +8,10 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ir.sizes import ceil_divide, runs
+from tenserve_engine.ops.batch_rules import all_but_last
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
-from tenserve_engine.ops.rows import all_but_last
-from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice
 from tenserve_engine.ops.tensor.precision import widened

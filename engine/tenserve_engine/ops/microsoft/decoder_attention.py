@@ -22,7 +22,7 @@ from tenserve_engine.ops.nn.attention.rotary import Rotary, angles_at, rotated
 from tenserve_engine.ops.nn.normalization import rms_normalization
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
-from tenserve_engine.ops.rules import input_dtype, like_input
+from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.operands import integer, require_choice
 from tenserve_engine.ops.tensor.precision import widened

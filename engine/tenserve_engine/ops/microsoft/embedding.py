@@ -5,11 +5,11 @@ from typing import NamedTuple
 import numpy as np
 
 from tenserve_engine.ir import Array, dtypes
+from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.normalization import layer_normalization
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
-from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
 from tenserve_engine.ops.tensor.precision import widened

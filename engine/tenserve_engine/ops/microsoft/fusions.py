@@ -6,15 +6,15 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
+from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.microsoft.quantized_products import gemm_shape
 from tenserve_engine.ops.nn.activations import named_activation
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.normalization import layer_normalization, rms_normalization
 from tenserve_engine.ops.nn.operands import require_axes, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, op
-from tenserve_engine.ops.rows import batch_first
-from tenserve_engine.ops.rules import input_dtype, like_input
+from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import activations, erf, products
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
@@ -25,7 +25,7 @@ _ELEMENTWISE: Declaration = {
     "domain": MICROSOFT,
     "shape": like_input,
     "dtype": input_dtype,
-    "rows": rows.broadcasting,
+    "rows": batch_rules.broadcasting,
 }
 
 
@@ -107,7 +107,7 @@ def fused_matmul(
 
 def _fused_gemm_rows(site: Site, position: int, axis: int) -> int | None:
     if position == 2:
-        return 0 if rows.broadcasting(site, position, axis) == 0 else None
+        return 0 if batch_rules.broadcasting(site, position, axis) == 0 else None
     return 0 if position == 0 and axis == bool(site["transA"]) else None
 
 
@@ -177,7 +177,7 @@ def _skip_shapes(site: Site) -> list[PartialShape | None]:
 
 
 def _skip_rows(site: Site, position: int, axis: int) -> int | None:
-    aligned = rows.broadcasting(site, position, axis)
+    aligned = batch_rules.broadcasting(site, position, axis)
     return aligned if aligned < site.rank(0) - 1 else None
 
 

@@ -8,17 +8,17 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.nn import pooling
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear, round_to
 from tenserve_engine.ops.nn.softmax import flattened, softmax
 from tenserve_engine.ops.nn.windows import Window
 from tenserve_engine.ops.registry import MICROSOFT, op
-from tenserve_engine.ops.rules import broadcast_shapes, input_dtype, like_input
+from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor import activations, arithmetic, joining
 from tenserve_engine.ops.tensor.operands import scalar
-from tenserve_engine.ops.tensor.rules import same_axis
+from tenserve_engine.ops.tensor.shared_rules import same_axis
 
 
 def _real(x: Array, scale: Array, zero: Array | None) -> Array:
@@ -32,7 +32,7 @@ def _stored(y: Array, dtype: DType, scale: Array, zero: Array | None) -> Array:
 
 
 def _binary_rows(site: Site, position: int, axis: int) -> int | None:
-    return rows.broadcasting(site, position, axis) if position in (0, 3) else None
+    return batch_rules.broadcasting(site, position, axis) if position in (0, 3) else None
 
 
 def _declare_binary(name: str, function: Callable[[Array, Array], Array]) -> None:
@@ -119,7 +119,7 @@ def _pooled_shape(site: Site) -> Shape:
     domain=MICROSOFT,
     shape=_pooled_shape,
     dtype=input_dtype,
-    rows=rows.first_axis,
+    rows=batch_rules.first_axis,
 )
 class QLinearGlobalAveragePool(_Unary):
     def __init__(self, *, channels_last: int = 0) -> None:
@@ -131,7 +131,7 @@ class QLinearGlobalAveragePool(_Unary):
     domain=MICROSOFT,
     shape=_pooled_shape,
     dtype=input_dtype,
-    rows=rows.first_axis,
+    rows=batch_rules.first_axis,
 )
 class QLinearAveragePool(_Unary):
     def __init__(

@@ -14,7 +14,7 @@ from tenserve_engine.ops.nn.quantized.products import (
     rows_with_one_scale,
 )
 from tenserve_engine.ops.registry import MICROSOFT, op
-from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, scalar
 from tenserve_engine.ops.tensor.precision import widened

@@ -12,7 +12,7 @@ from tenserve_engine.ops.nn.quantized.linear import (
 )
 from tenserve_engine.ops.nn.recurrent import LSTM, Step, recurrent_shapes
 from tenserve_engine.ops.registry import MICROSOFT, op
-from tenserve_engine.ops.rules import input_dtype
+from tenserve_engine.ops.shape_rules import input_dtype
 
 
 def _in_eight_bits(x: Array) -> Array:

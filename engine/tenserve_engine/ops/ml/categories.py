@@ -8,10 +8,10 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dtypes
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.ml.common import labels_of
 from tenserve_engine.ops.registry import ML, PartialShape, op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 
 _LIST_TYPES: dict[str, DType] = {
@@ -61,7 +61,13 @@ def _opposite_dtype(site: Site) -> DType:
     return dtypes.INT64 if site.dtype(0) == dtypes.STRING else dtypes.STRING
 
 
-@op("CategoryMapper", domain=ML, shape=like_input, dtype=_opposite_dtype, rows=rows.broadcasting)
+@op(
+    "CategoryMapper",
+    domain=ML,
+    shape=like_input,
+    dtype=_opposite_dtype,
+    rows=batch_rules.broadcasting,
+)
 class CategoryMapper:
     def __init__(
         self,
@@ -85,7 +91,7 @@ class CategoryMapper:
     until=1,
     shape=like_input,
     dtype=_opposite_dtype,
-    rows=rows.broadcasting,
+    rows=batch_rules.broadcasting,
 )
 class ClassNumbers(CategoryMapper):
     """In opset 1 a label's integer is its position in the list."""
@@ -124,7 +130,7 @@ def _encoded_dtype(site: Site) -> DType:
     since=2,
     shape=like_input,
     dtype=_encoded_dtype,
-    rows=rows.broadcasting,
+    rows=batch_rules.broadcasting,
 )
 class LabelEncoder(_Table):
     def __init__(

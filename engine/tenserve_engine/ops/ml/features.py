@@ -6,11 +6,11 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dims
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
+from tenserve_engine.ops.batch_rules import all_but_last
 from tenserve_engine.ops.ml.common import feature_rows, numbers, row_count
 from tenserve_engine.ops.registry import ML, PartialShape, op
-from tenserve_engine.ops.rows import all_but_last
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 
 
@@ -74,7 +74,7 @@ def normalizer(x: Array, /, *, norm: str = "MAX") -> Array:
     return y.reshape(x.shape)
 
 
-@op("Binarizer", domain=ML, shape=like_input, rows=rows.broadcasting)
+@op("Binarizer", domain=ML, shape=like_input, rows=batch_rules.broadcasting)
 def binarizer(x: Array, /, *, threshold: float = 0.0) -> Array:
     if np.isnan(numbers(x)).any():
         raise OperatorError("the input holds NaN, which is on neither side of the threshold")

@@ -11,7 +11,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import Ints, runs
-from tenserve_engine.ops import budget, rows
+from tenserve_engine.ops import batch_rules, budget
 from tenserve_engine.ops.nn.operands import per_channel, positive, require_axes, require_shape
 from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
 from tenserve_engine.ops.registry import op
@@ -85,7 +85,7 @@ class Convolution:
         return y.reshape(shape)
 
 
-@op("Conv", shape=convolved_shape, rows=rows.first_axis)
+@op("Conv", shape=convolved_shape, rows=batch_rules.first_axis)
 class Conv(Convolution):
     def __call__(self, x: Array, weight: Array, bias: Array | None = None, /) -> Array:
         return with_bias(self.convolve(widened(x), widened(weight)), bias).astype(
@@ -176,7 +176,7 @@ def _transposed_shape(site: Site) -> Shape:
     return batch, site.shape(1)[1] * site["group"], *outputs
 
 
-@op("ConvTranspose", shape=_transposed_shape, rows=rows.first_axis)
+@op("ConvTranspose", shape=_transposed_shape, rows=batch_rules.first_axis)
 class ConvTranspose:
     def __init__(
         self,
@@ -226,7 +226,7 @@ def _folded_shape(site: Site) -> Shape:
     return batch, depth // math.prod(site.ints(2)), *site.dims(1)
 
 
-@op("Col2Im", since=18, shape=_folded_shape, rows=rows.first_axis)
+@op("Col2Im", since=18, shape=_folded_shape, rows=batch_rules.first_axis)
 def col2im(
     x: Array,
     image_shape: Array,

@@ -7,11 +7,11 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dtypes
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.nn.operands import per_channel, positive, require_shape
 from tenserve_engine.ops.nn.pooling import spatial_sum
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice, require_rank
 from tenserve_engine.ops.tensor.precision import widened
@@ -63,7 +63,7 @@ def _layer_dtypes(site: Site) -> list[DType | None]:
     "LayerNormalization",
     shape=shapes_with_statistics,
     dtype=_layer_dtypes,
-    rows=rows.before("axis"),
+    rows=batch_rules.before("axis"),
 )
 def layer_normalization(
     x: Array,
@@ -92,14 +92,14 @@ def layer_normalization(
     "SimplifiedLayerNormalization",
     shape=shapes_with_statistics,
     dtype=lambda site: [site.dtype(1), dtypes.from_code(site["stash_type"])],
-    rows=rows.before("axis"),
+    rows=batch_rules.before("axis"),
 )
 @op(
     "RMSNormalization",
     since=23,
     shape=like_input,
     dtype=lambda site: site.dtype(1),
-    rows=rows.before("axis"),
+    rows=batch_rules.before("axis"),
 )
 def rms_normalization(
     x: Array,
@@ -158,7 +158,7 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, epsilon:
     return y
 
 
-@op("InstanceNormalization", since=6, shape=like_input, rows=rows.first_axis)
+@op("InstanceNormalization", since=6, shape=like_input, rows=batch_rules.first_axis)
 def instance_normalization(
     x: Array, scale: Array, bias: Array, /, *, epsilon: float = 1e-5
 ) -> Array:
@@ -174,7 +174,7 @@ def _channels_per_group(x: Array, groups: int) -> int:
     return int(x.shape[1]) // groups
 
 
-@op("GroupNormalization", since=21, shape=like_input, rows=rows.first_axis)
+@op("GroupNormalization", since=21, shape=like_input, rows=batch_rules.first_axis)
 def group_normalization(
     x: Array,
     scale: Array,
@@ -190,7 +190,7 @@ def group_normalization(
     return y.astype(x.dtype, copy=False)
 
 
-@op("GroupNormalization", since=18, until=20, shape=like_input, rows=rows.first_axis)
+@op("GroupNormalization", since=18, until=20, shape=like_input, rows=batch_rules.first_axis)
 def group_normalization_scaled_by_group(
     x: Array, scale: Array, bias: Array, /, *, num_groups: int, epsilon: float = 1e-5
 ) -> Array:
@@ -272,7 +272,7 @@ def batch_normalization_for_inference(
     return y.reshape(x.shape)
 
 
-@op("LpNormalization", shape=like_input, rows=rows.all_but("axis"))
+@op("LpNormalization", shape=like_input, rows=batch_rules.all_but("axis"))
 def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
     require_choice("p", p, (1, 2))
     wide = widened(x)

@@ -10,7 +10,7 @@ from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.nn.operands import positive, require_axes
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import dtype_attribute, like_input
+from tenserve_engine.ops.shape_rules import dtype_attribute, like_input
 from tenserve_engine.ops.tensor.precision import widened
 
 

@@ -7,14 +7,14 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, dtypes
-from tenserve_engine.ops import budget, rows
+from tenserve_engine.ops import batch_rules, budget
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rules import dtype_attribute
+from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import integer, require_rank, scalar
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import same_axis_except
+from tenserve_engine.ops.tensor.shared_rules import same_axis_except
 
 
 def _as_numbers(x: Array) -> Array:
@@ -99,7 +99,7 @@ def _stft_shape(site: Site) -> Shape:
     return batch, frames, length // 2 + 1 if site["onesided"] else length, 2
 
 
-@op("STFT", since=17, shape=_stft_shape, rows=rows.first_axis)
+@op("STFT", since=17, shape=_stft_shape, rows=batch_rules.first_axis)
 def stft(
     x: Array,
     step: Array,

@@ -6,9 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from tenserve_engine.ir import Array
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import normalize_axis
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.strided import with_long_runs
@@ -22,7 +22,7 @@ def _below_largest(x: Array, axis: int) -> Array:
     return shifted
 
 
-@op("Softmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+@op("Softmax", since=13, shape=like_input, rows=batch_rules.all_but("axis"))
 def softmax(x: Array, /, *, axis: int = -1) -> Array:
     weights = _below_largest(x, axis)
     np.exp(weights, out=weights)
@@ -30,7 +30,7 @@ def softmax(x: Array, /, *, axis: int = -1) -> Array:
     return weights.astype(x.dtype, copy=False)
 
 
-@op("LogSoftmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+@op("LogSoftmax", since=13, shape=like_input, rows=batch_rules.all_but("axis"))
 def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
     shifted = _below_largest(x, axis)
     # The largest term is 1. Leaving it out keeps a log-probability near 0 from rounding to 0.
@@ -42,7 +42,7 @@ def log_softmax(x: Array, /, *, axis: int = -1) -> Array:
     return shifted.astype(x.dtype, copy=False)
 
 
-@op("Hardmax", since=13, shape=like_input, rows=rows.all_but("axis"))
+@op("Hardmax", since=13, shape=like_input, rows=batch_rules.all_but("axis"))
 def hardmax(x: Array, /, *, axis: int = -1) -> Array:
     axis = normalize_axis(axis, x.ndim)
     y = np.zeros_like(x)
@@ -60,4 +60,4 @@ def flattened(function: Callable[[Array], Array]) -> Callable[..., Array]:
 
 
 for _name, _function in ("Softmax", softmax), ("LogSoftmax", log_softmax), ("Hardmax", hardmax):
-    op(_name, until=12, shape=like_input, rows=rows.before("axis"))(flattened(_function))
+    op(_name, until=12, shape=like_input, rows=batch_rules.before("axis"))(flattened(_function))

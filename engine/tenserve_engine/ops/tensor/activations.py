@@ -6,14 +6,14 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dims
+from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rows import broadcasting
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.erf import gelu
 from tenserve_engine.ops.tensor.operands import mixed_types, require_broadcast_to, scalar
 from tenserve_engine.ops.tensor.precision import in_float, widened
-from tenserve_engine.ops.tensor.rules import UNARY
+from tenserve_engine.ops.tensor.shared_rules import UNARY
 
 _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WORTH_CLIPPING = 2048

@@ -11,7 +11,7 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import mixed_types, require_choice, unbroadcastable
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import BROADCASTING, each_element
+from tenserve_engine.ops.tensor.shared_rules import BROADCASTING, each_element
 
 
 def combine(ufunc: np.ufunc, a: Array, b: Array) -> Array:

@@ -10,12 +10,12 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Expr, dtypes
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import dtype_attribute
+from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.logic import is_nonzero
 from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import UNARY, RulesWithValues
+from tenserve_engine.ops.tensor.shared_rules import UNARY, RulesWithValues
 
 # numpy numbers the types that ml_dtypes adds from here.
 _FIRST_USER_TYPE = 256

@@ -9,11 +9,11 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, DType, dims, dtypes
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rules import dtype_attribute, like_input
+from tenserve_engine.ops.shape_rules import dtype_attribute, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import mixed_types, require_choice, scalar, sizes
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import dims_or_none, is_known, static
+from tenserve_engine.ops.tensor.shared_rules import dims_or_none, is_known, static
 
 
 def _fill_dtype(site: Site) -> DType:

@@ -4,11 +4,11 @@ import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import normalize_axis
 from tenserve_engine.ops.tensor.operands import integer
 from tenserve_engine.ops.tensor.precision import in_float, widened
-from tenserve_engine.ops.tensor.rules import off_axis, same_axis_except
+from tenserve_engine.ops.tensor.shared_rules import off_axis, same_axis_except
 
 
 def _declare(name: str, ufunc: np.ufunc, since: int) -> None:

@@ -7,11 +7,11 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import scalar
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import UNARY, same_axis
+from tenserve_engine.ops.tensor.shared_rules import UNARY, same_axis
 
 
 def _unchanged(x: Array, mask_dtype: Any, output_count: int) -> Array | tuple[Array, Array]:

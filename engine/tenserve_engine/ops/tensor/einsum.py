@@ -14,7 +14,7 @@ from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.products import rounded_to, working_dtype
-from tenserve_engine.ops.tensor.rules import static
+from tenserve_engine.ops.tensor.shared_rules import static
 
 _Labels: TypeAlias = tuple[int, ...]
 

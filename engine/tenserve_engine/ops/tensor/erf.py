@@ -10,7 +10,7 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import in_float
-from tenserve_engine.ops.tensor.rules import UNARY
+from tenserve_engine.ops.tensor.shared_rules import UNARY
 
 # erf(x) = tanh(x P(x²)) within a relative 1e-7: a minimax fit on [0, 4], lowest power first.
 # P keeps growing past 4, where float32 rounds erf to 1, so no input needs clamping.

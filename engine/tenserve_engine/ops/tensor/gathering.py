@@ -9,7 +9,7 @@ from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import along, not_integers, require_indices, require_rank
-from tenserve_engine.ops.tensor.rules import moves_elements, replaced, static
+from tenserve_engine.ops.tensor.shared_rules import moves_elements, replaced, static
 from tenserve_engine.ops.tensor.strided import without_repeats
 
 _WORTH_FLATTENING = 8192

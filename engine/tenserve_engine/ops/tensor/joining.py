@@ -8,13 +8,13 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
+from tenserve_engine.ops.batch_rules import all_but, broadcasting
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rows import all_but, broadcasting
-from tenserve_engine.ops.rules import broadcast_shapes, computed_symbolically
+from tenserve_engine.ops.shape_rules import broadcast_shapes, computed_symbolically
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import along, mixed_types, sizes, unbroadcastable
-from tenserve_engine.ops.tensor.rules import (
+from tenserve_engine.ops.tensor.shared_rules import (
     RulesWithValues,
     common_size,
     dims_or_none,

@@ -6,12 +6,12 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
+from tenserve_engine.ops.batch_rules import first_axis
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rows import first_axis
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import integer, require_choice, require_rank, sizes
-from tenserve_engine.ops.tensor.rules import moves_elements, same_axis_except
+from tenserve_engine.ops.tensor.shared_rules import moves_elements, same_axis_except
 
 _WORTH_INTERLEAVING = 1024
 

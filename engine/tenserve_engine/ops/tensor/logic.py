@@ -12,7 +12,7 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.tensor.arithmetic import combine
 from tenserve_engine.ops.tensor.operands import mixed_types, require_choice, unbroadcastable
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import BROADCASTING, UNARY, each_element
+from tenserve_engine.ops.tensor.shared_rules import BROADCASTING, UNARY, each_element
 
 
 def _positive(size: int) -> int:

@@ -7,7 +7,7 @@ import numpy as np
 from tenserve_engine.ir import Array, dims
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.tensor.precision import as_float
-from tenserve_engine.ops.tensor.rules import UNARY, each_element
+from tenserve_engine.ops.tensor.shared_rules import UNARY, each_element
 
 # Each with the first opset that has it in its present form.
 _REAL_FUNCTIONS: dict[str, tuple[np.ufunc, int]] = {

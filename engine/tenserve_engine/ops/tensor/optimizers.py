@@ -8,7 +8,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ops.registry import Declaration, PartialShape, op
-from tenserve_engine.ops.rules import broadcast_shapes
+from tenserve_engine.ops.shape_rules import broadcast_shapes
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import integer, require_choice, scalar
 

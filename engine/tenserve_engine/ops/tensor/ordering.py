@@ -10,7 +10,7 @@ from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import integer
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import dims_or_none, off_axis, replaced
+from tenserve_engine.ops.tensor.shared_rules import dims_or_none, off_axis, replaced
 
 _POSITION_BITS = 31
 

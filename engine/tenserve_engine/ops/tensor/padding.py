@@ -19,7 +19,7 @@ from tenserve_engine.ops.tensor.operands import (
     scalar,
     sizes,
 )
-from tenserve_engine.ops.tensor.rules import Rules, dims_or_none, is_known, same_axis_except
+from tenserve_engine.ops.tensor.shared_rules import Rules, dims_or_none, is_known, same_axis_except
 
 _Amount = TypeVar("_Amount")
 

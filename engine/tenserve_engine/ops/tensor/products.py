@@ -6,9 +6,9 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, dtypes
+from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rows import broadcasting
-from tenserve_engine.ops.rules import broadcast_shapes
+from tenserve_engine.ops.shape_rules import broadcast_shapes
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import (
     mixed_types,
@@ -17,7 +17,7 @@ from tenserve_engine.ops.tensor.operands import (
     require_rank,
 )
 from tenserve_engine.ops.tensor.precision import in_float, widened
-from tenserve_engine.ops.tensor.rules import same_axis_except
+from tenserve_engine.ops.tensor.shared_rules import same_axis_except
 
 # Up to this many elements an integer product takes less time than looking for a faster way.
 _SMALL = 256

@@ -12,7 +12,7 @@ from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 from tenserve_engine.ops.tensor.arithmetic import div
 from tenserve_engine.ops.tensor.operands import integers
 from tenserve_engine.ops.tensor.precision import in_float, widened
-from tenserve_engine.ops.tensor.rules import RulesWithValues, element_count, is_known
+from tenserve_engine.ops.tensor.shared_rules import RulesWithValues, element_count, is_known
 from tenserve_engine.ops.tensor.strided import reduce_axes
 
 Axes: TypeAlias = tuple[int, ...]

@@ -8,11 +8,11 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
+from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.registry import PartialShape, ShapeRule, op
-from tenserve_engine.ops.rows import in_element_order
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
-from tenserve_engine.ops.tensor.rules import (
+from tenserve_engine.ops.tensor.shared_rules import (
     RulesWithValues,
     dims_or_none,
     element_count,

@@ -8,12 +8,12 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.gathering import element_index, flat_offsets, tuple_index
 from tenserve_engine.ops.tensor.operands import integers, mixed_types, require_choice
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import static
+from tenserve_engine.ops.tensor.shared_rules import static
 
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,

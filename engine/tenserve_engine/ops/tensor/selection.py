@@ -8,7 +8,7 @@ from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.precision import widened
-from tenserve_engine.ops.tensor.rules import off_axis, replaced
+from tenserve_engine.ops.tensor.shared_rules import off_axis, replaced
 
 
 @op("NonZero", since=9, shape=lambda site: (site.rank(0), None))

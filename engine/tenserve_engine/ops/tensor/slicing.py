@@ -7,7 +7,12 @@ from tenserve_engine.ir import Array, Dim, dims
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
-from tenserve_engine.ops.tensor.rules import RulesWithValues, dims_or_none, is_known, moves_elements
+from tenserve_engine.ops.tensor.shared_rules import (
+    RulesWithValues,
+    dims_or_none,
+    is_known,
+    moves_elements,
+)
 
 _WHOLE = slice(None)
 _LARGEST_INT32 = 2**31 - 1

@@ -11,9 +11,9 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.registry import MICROSOFT, op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.text.arrays import padded, strings_of
 
 _START_OF_TEXT, _END_OF_TEXT = "\x02", "\x03"
@@ -31,7 +31,7 @@ def _compile(pattern: str, *, longest_match: bool = False) -> Any:
         raise OperatorError(f"{pattern!r} is not an RE2 regular expression: {reason}") from None
 
 
-@op("RegexFullMatch", since=20, shape=like_input, rows=rows.broadcasting)
+@op("RegexFullMatch", since=20, shape=like_input, rows=batch_rules.broadcasting)
 class RegexFullMatch:
     def __init__(self, *, pattern: str = "") -> None:
         self._match = _compile(pattern).fullmatch

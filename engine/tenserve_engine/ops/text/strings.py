@@ -6,15 +6,15 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rules import broadcast_inputs
+from tenserve_engine.ops.shape_rules import broadcast_inputs
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.text.arrays import padded, strings_of
 
 
-@op("StringConcat", since=20, shape=broadcast_inputs, rows=rows.broadcasting)
+@op("StringConcat", since=20, shape=broadcast_inputs, rows=batch_rules.broadcasting)
 def string_concat(x: Array, y: Array, /) -> Array:
     count = np.broadcast(x, y).size
     if count:

@@ -10,7 +10,7 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ops.nn.attention.core import merge_heads, split_heads
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import like_input
+from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_broadcast_to
 from tenserve_engine.ops.tensor.precision import widened

@@ -7,6 +7,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, TensorType, dtypes
 from tenserve_engine.ops import budget
+from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.attention.core import (
     Band,
     Stage,
@@ -23,7 +24,6 @@ from tenserve_engine.ops.nn.attention.core import (
 from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import Body, PartialShape, op
-from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import as_float, widened

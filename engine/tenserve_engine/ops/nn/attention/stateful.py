@@ -5,6 +5,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.sizes import Ints
+from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.attention.core import (
     merge_heads,
     per_head_product,
@@ -14,7 +15,6 @@ from tenserve_engine.ops.nn.attention.core import (
 from tenserve_engine.ops.nn.convolution import Convolution, with_bias
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.registry import PartialShape, op
-from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.activations import swish
 from tenserve_engine.ops.tensor.operands import require_choice

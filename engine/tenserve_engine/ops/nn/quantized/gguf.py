@@ -15,7 +15,7 @@ from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rules import dtype_attribute
+from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.tensor.operands import require_choice
 
 _BLOCK_ELEMENTS = 1 << 17

@@ -7,7 +7,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array, DType, dims, dtypes
 from tenserve_engine.ir.sizes import runs
-from tenserve_engine.ops import rows
+from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.nn.quantized.linear import centered, limits_of, round_to
@@ -149,7 +149,7 @@ class _IntegerConvolution(Convolution):
         return self.convolve(pixels, filters)
 
 
-@op("ConvInteger", since=10, shape=convolved_shape, rows=rows.first_axis)
+@op("ConvInteger", since=10, shape=convolved_shape, rows=batch_rules.first_axis)
 class ConvInteger(_IntegerConvolution):
     def __call__(
         self, x: Array, weight: Array, x_zero: Array | None = None, w_zero: Array | None = None, /
@@ -157,7 +157,7 @@ class ConvInteger(_IntegerConvolution):
         return self.sums(x, weight, x_zero, w_zero).astype(np.int32)
 
 
-@op("QLinearConv", since=10, shape=partial(convolved_shape, weight=3), rows=rows.first_axis)
+@op("QLinearConv", since=10, shape=partial(convolved_shape, weight=3), rows=batch_rules.first_axis)
 class QLinearConv(_IntegerConvolution):
     def __call__(
         self,

@@ -10,13 +10,13 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import Ints, runs
-from tenserve_engine.ops import budget, rows
+from tenserve_engine.ops import batch_rules, budget
+from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.nn.vision.resampling import cubic_weight
 from tenserve_engine.ops.nn.windows import Geometry
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.rows import batch_first
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import operands
 from tenserve_engine.ops.tensor.operands import require_choice, require_rank
@@ -135,7 +135,7 @@ def _affine_shape(site: Site) -> Shape:
     return batch, *sizes, len(sizes)
 
 
-@op("AffineGrid", since=20, shape=_affine_shape, rows=rows.first_axis)
+@op("AffineGrid", since=20, shape=_affine_shape, rows=batch_rules.first_axis)
 def affine_grid(theta: Array, size: Array, /, *, align_corners: int = 0) -> Array:
     batch, _, *sizes = operands.sizes(size, "size")
     rank = len(sizes)

@@ -6,9 +6,9 @@ from typing import Any, TypedDict
 import numpy as np
 
 from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
+from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import RowsRule, ShapeRule, ValuesRule
-from tenserve_engine.ops.rows import broadcasting
-from tenserve_engine.ops.rules import broadcast_inputs, like_input
+from tenserve_engine.ops.shape_rules import broadcast_inputs, like_input
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 
 # Two for each axis of the largest tensor that numpy can hold.
