@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tenserve.api.application import create_app
     from tenserve.client import Client
     from tenserve.errors import (
         AccessDenied,
@@ -14,6 +13,7 @@ if TYPE_CHECKING:
         ServiceError,
         Unavailable,
     )
+    from tenserve.http.app import create_app
     from tenserve.settings import Settings
 
 __all__ = [
@@ -28,7 +28,7 @@ __all__ = [
     "create_app",
 ]
 
-_HOMES = {"Client": "client", "Settings": "settings", "create_app": "api.application"}
+_HOMES = {"Client": "client", "Settings": "settings", "create_app": "http.app"}
 
 
 def __getattr__(name: str) -> Any:

@@ -7,8 +7,8 @@ import ray
 from pydantic import ValidationError
 from ray import serve
 
-from tenserve.api.application import Application, create_app
 from tenserve.errors import SetupError
+from tenserve.http.app import Application, create_app
 from tenserve.settings import Settings, explain
 
 __all__ = ["build"]

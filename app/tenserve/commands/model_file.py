@@ -1,7 +1,7 @@
 """Finds the one model that a command's argument stands for, as the server would."""
 
 from tenserve.commands.terminal import CommandError
-from tenserve.serving.discovery import ModelFile, discover, resolve
+from tenserve.serving.repository.discovery import ModelFile, discover, resolve
 
 
 def locate(argument: str) -> ModelFile:

@@ -10,7 +10,7 @@ def prepare(settings: Settings) -> None:
     """Load and warm what `serve` would, to fill the cache, and exit: with 1 if any model fails."""
     import asyncio
 
-    from tenserve.serving.repository import Repository
+    from tenserve.serving.repository.repository import Repository
 
     repository = Repository(settings)
     asyncio.run(repository.load_all())

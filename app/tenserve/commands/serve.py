@@ -18,8 +18,8 @@ _YOUNG_OBJECTS = 10_000
 @with_settings
 def serve(settings: Settings) -> None:
     """Serve models over HTTP; with no path, a demo. Each flag is also a TENSERVE_* variable."""
-    from tenserve.api.application import create_app
-    from tenserve.api.server import run_server
+    from tenserve.http.app import create_app
+    from tenserve.http.server import run_server
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Modules live for good, so collections need not pause the server to look through them.

@@ -8,12 +8,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tenserve.errors import DeadlineExceeded, InvalidRequest, Overloaded, ServiceError, SetupError
-from tenserve.serving.batches import Batch, Piece, UnevenOutput, next_batch, size_of
-from tenserve.serving.config import ModelConfig
-from tenserve.serving.costs import Costs
-from tenserve.serving.discovery import ModelFile
+from tenserve.serving.repository.config import ModelConfig
+from tenserve.serving.repository.discovery import ModelFile
+from tenserve.serving.scheduling.costs import Costs
+from tenserve.serving.scheduling.joining import Batch, Piece, UnevenOutput, next_batch, size_of
+from tenserve.serving.scheduling.tickets import Ticket
 from tenserve.serving.statistics import Statistics
-from tenserve.serving.tickets import Ticket
 from tenserve_engine import EngineError, InputError, Model, RunCancelled, RunOptions, RunResult
 
 _log = logging.getLogger(__name__)

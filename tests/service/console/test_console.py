@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from playwright.sync_api import expect
 
-from tenserve.serving.discovery import DEMO
+from tenserve.serving.repository.discovery import DEMO
 from tests.support.browser import CHROMIUM, chromium
 from tests.support.hostile import HTML, hostile_model
 from tests.support.oracle import parse

@@ -2,8 +2,8 @@ import pytest
 
 from tenserve import Settings
 from tenserve.errors import SetupError
-from tenserve.serving.config import read_config
-from tenserve.serving.discovery import ModelFile, check_names, discover, resolve
+from tenserve.serving.repository.config import read_config
+from tenserve.serving.repository.discovery import ModelFile, check_names, discover, resolve
 
 
 def found(root, files, *arguments):

@@ -8,11 +8,11 @@ import numpy as np
 import pytest
 
 from tenserve.errors import Overloaded
-from tenserve.serving.config import ModelConfig
-from tenserve.serving.discovery import ModelFile
 from tenserve.serving.model import Report, ServedModel
+from tenserve.serving.repository.config import ModelConfig
+from tenserve.serving.repository.discovery import ModelFile
+from tenserve.serving.scheduling.tickets import Call, Ticket
 from tenserve.serving.statistics import Statistics
-from tenserve.serving.tickets import Call, Ticket
 from tenserve_engine import Batching, load
 from tests.support.oracle import parse
 

@@ -13,10 +13,11 @@ from fastapi import APIRouter, Depends, FastAPI, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
-from tenserve.api import descriptions, metrics, openapi
-from tenserve.api.application import EXCHANGE_KEY, Application
-from tenserve.api.examples import example_inputs
 from tenserve.errors import AccessDenied, InvalidRequest, NotFound, WrongMethod
+from tenserve.http import metrics, openapi
+from tenserve.http.app import EXCHANGE_KEY, Application
+from tenserve.protocol import descriptions
+from tenserve.protocol.examples import example_inputs
 from tenserve.serving.model import ServedModel
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import ControlRequest, IndexRequest

@@ -8,8 +8,8 @@ from urllib.parse import urlsplit
 
 from pydantic import SecretStr
 
-from tenserve.api.exchange import Exchange
 from tenserve.errors import AccessDenied, BadKey
+from tenserve.http.exchange import Exchange
 from tenserve.settings import Settings
 
 OPEN_PATHS = re.compile(

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from tenserve.api.exchange import JSON, Exchange, Reply
 from tenserve.errors import InvalidRequest
+from tenserve.http.exchange import JSON, Exchange, Reply
 from tenserve.serving.model import ServedModel
 from tenserve.wire.arrays import read_array
 from tenserve.wire.binary import read_binary, write_binary

@@ -11,11 +11,11 @@ import orjson
 from fastapi import FastAPI
 from fastapi.openapi.utils import get_openapi
 
-from tenserve.api.access import OPEN_PATHS
-from tenserve.api.application import Application
-from tenserve.api.examples import example_inputs
 from tenserve.errors import InvalidRequest
-from tenserve.serving.batches import size_of
+from tenserve.http.access import OPEN_PATHS
+from tenserve.http.app import Application
+from tenserve.protocol.examples import example_inputs
+from tenserve.serving.scheduling.joining import size_of
 from tenserve.wire.datatypes import datatype_of
 from tenserve.wire.messages import (
     HEADER_LENGTH,

@@ -13,12 +13,12 @@ from collections import Counter
 from collections.abc import Awaitable, Callable
 from importlib import import_module
 
-from tenserve.api.access import Access
-from tenserve.api.exchange import JSON, Exchange, Intake, Message, Receive, Reply, Send
-from tenserve.api.inference import FORMS, Inference
 from tenserve.errors import BadKey, NotFound, ServiceError, Unavailable, WrongMethod
-from tenserve.serving.repository import Repository
-from tenserve.serving.scheduler import Scheduler
+from tenserve.http.access import Access
+from tenserve.http.exchange import JSON, Exchange, Intake, Message, Receive, Reply, Send
+from tenserve.http.inference import FORMS, Inference
+from tenserve.serving.repository.repository import Repository
+from tenserve.serving.scheduling.dispatcher import Scheduler
 from tenserve.settings import Settings
 from tenserve.wire.messages import HEADER_LENGTH
 from tenserve.wire.status import status_of
@@ -160,7 +160,7 @@ class Application:
 
     async def _delegate(self, exchange: Exchange, path: str) -> None:
         if self._other_routes is None:
-            routes = await asyncio.to_thread(import_module, "tenserve.api.routes")
+            routes = await asyncio.to_thread(import_module, "tenserve.http.routes")
             self._other_routes = await asyncio.to_thread(routes.build_routes, self)
         # FastAPI must route the very path that access was checked for.
         root = exchange.scope.get("root_path", "")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path, PurePath
 
 from tenserve.errors import SetupError
-from tenserve.serving import hub
+from tenserve.serving.repository import hub
 
-DEMO = Path(__file__).parent.parent / "demo"
+DEMO = Path(__file__).parents[2] / "demo"
 
 _SUFFIXES = (".onnx", ".rten")
 _COMPANIONS = ("data", ".bin", "weight", "weights", "labels.txt")

@@ -11,9 +11,16 @@ from dataclasses import dataclass, field
 from typing import Literal, TypeVar
 
 from tenserve.errors import InvalidRequest, NotFound, SetupError, Unavailable
-from tenserve.serving.config import read_config
-from tenserve.serving.discovery import DEMO, ModelFile, Source, check_names, discover, resolve
 from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.config import read_config
+from tenserve.serving.repository.discovery import (
+    DEMO,
+    ModelFile,
+    Source,
+    check_names,
+    discover,
+    resolve,
+)
 from tenserve.serving.statistics import Statistics
 from tenserve.settings import Settings
 from tenserve_engine import EngineError, load

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 from pydantic import Field, ValidationError
 
 from tenserve.errors import SetupError
-from tenserve.serving.discovery import ModelFile
+from tenserve.serving.repository.discovery import ModelFile
 from tenserve.settings import ModelLimits, explain
 
 

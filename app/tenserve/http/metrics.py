@@ -8,8 +8,8 @@ from fastapi import Response
 from prometheus_client import PROCESS_COLLECTOR, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
-from tenserve.api.application import Application
-from tenserve.serving.repository import Version
+from tenserve.http.app import Application
+from tenserve.serving.repository.repository import Version
 from tenserve.serving.statistics import Histogram
 
 _LABELS = ["model", "version"]

@@ -7,15 +7,15 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from tenserve.api import forms
-from tenserve.api.access import Access
-from tenserve.api.exchange import WINDOW_BITS, Exchange, Reply
-from tenserve.api.forms import Question
 from tenserve.errors import InvalidRequest, ServiceError
-from tenserve.serving.batches import answer_of, size_of
+from tenserve.http import forms
+from tenserve.http.access import Access
+from tenserve.http.exchange import WINDOW_BITS, Exchange, Reply
+from tenserve.http.forms import Question
 from tenserve.serving.model import ServedModel
-from tenserve.serving.scheduler import Scheduler
-from tenserve.serving.tickets import Call, Ticket
+from tenserve.serving.scheduling.dispatcher import Scheduler
+from tenserve.serving.scheduling.joining import answer_of, size_of
+from tenserve.serving.scheduling.tickets import Call, Ticket
 from tenserve.settings import Settings
 from tenserve.wire.values import list_names
 from tenserve_engine import InputError

@@ -8,7 +8,7 @@ from typing import cast
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
-from tenserve.api.exchange import BODY_ARRIVED
+from tenserve.http.exchange import BODY_ARRIVED
 from tenserve.wire.writing import write_json
 
 _log = logging.getLogger(__name__)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenserve.serving.tickets import Ticket
+from tenserve.serving.scheduling.tickets import Ticket
 from tenserve_engine import Batching, RunResult
 
 

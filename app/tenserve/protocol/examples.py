@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tenserve.errors import InvalidRequest
-from tenserve.serving.batches import size_of
-from tenserve.serving.discovery import DEMO
 from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.discovery import DEMO
+from tenserve.serving.scheduling.joining import size_of
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import PredictRequest
 from tenserve.wire.values import read_inputs

@@ -10,10 +10,10 @@ from types import FrameType
 
 import uvicorn
 
-from tenserve.api.access import is_loopback
-from tenserve.api.application import Application
-from tenserve.api.connection import Connection
 from tenserve.errors import SetupError
+from tenserve.http.access import is_loopback
+from tenserve.http.app import Application
+from tenserve.http.connection import Connection
 from tenserve.settings import Settings
 
 _log = logging.getLogger(__name__)

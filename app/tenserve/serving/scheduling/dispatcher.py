@@ -14,10 +14,10 @@ from operator import attrgetter
 from typing import Any
 
 from tenserve.errors import CallerGone, DeadlineExceeded, InvalidRequest, ServiceError, Unavailable
-from tenserve.serving.batches import Batch, Piece, size_of
-from tenserve.serving.costs import smoothed
 from tenserve.serving.model import Report, ServedModel
-from tenserve.serving.tickets import Call, Ticket
+from tenserve.serving.scheduling.costs import smoothed
+from tenserve.serving.scheduling.joining import Batch, Piece, size_of
+from tenserve.serving.scheduling.tickets import Call, Ticket
 from tenserve_engine import RunOptions, RunResult
 
 # A run that is known to be this short costs less on the event loop than its trip to a thread.

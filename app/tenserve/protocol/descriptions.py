@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired
 
 from typing_extensions import TypedDict
 
-from tenserve.api.forms import as_tensor_spec, class_labels
+from tenserve.http.forms import as_tensor_spec, class_labels
 from tenserve.serving.model import ServedModel
 from tenserve.serving.statistics import Tally
 from tenserve.wire.datatypes import datatype_of

@@ -1,0 +1,1 @@
+"""Which models are served: finding, fetching, configuring and loading them."""

@@ -1,0 +1,1 @@
+"""What runs next, and on how many threads: lanes, a policy and a dispatcher."""
