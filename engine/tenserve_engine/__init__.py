@@ -12,13 +12,20 @@ from tenserve_engine.errors import (
     RunCancelled,
     UnsupportedOperators,
 )
+from tenserve_engine.errors import MemoryLimitExceeded as MemoryLimitExceeded
+from tenserve_engine.errors import OutOfMemory as OutOfMemory
+from tenserve_engine.host import available_memory as available_memory
+from tenserve_engine.host import available_threads
 from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import NodeInfo, Nodes
 from tenserve_engine.model import Description, Model, describe, load
-from tenserve_engine.runtime.cpus import available_threads
+from tenserve_engine.runtime.options import Estimate as Estimate
 from tenserve_engine.runtime.options import NanOrigin, NodeTime, RunOptions, RunResult
-from tenserve_engine.signature import ValueSpec
+from tenserve_engine.signature.specs import ValueSpec
+from tenserve_engine.storage.residency import Memory as Memory
+from tenserve_engine.units import parse_size as parse_size
 
+# What `import *` gives, which never changes. Names that are imported with `as` are public too.
 __all__ = [
     "Batching",
     "Description",

@@ -23,9 +23,21 @@ class InputError(EngineError):
     """The run failed because of what the caller gave it, so other inputs may succeed."""
 
 
+class MemoryLimitExceeded(InputError):
+    """The run needs more than its `memory_limit`, so smaller inputs may succeed."""
+
+
+class OutOfMemory(EngineError):
+    """The host could not provide memory. The same call may succeed later."""
+
+
 class RunCancelled(EngineError):
     """The run was abandoned because its caller cancelled it or its time ran out."""
 
 
 class OperatorError(ValueError):
     """An operator's reason for refusing its inputs or attributes. The engine adds the node."""
+
+
+class OverBudget(OperatorError):
+    """An operator's refusal to pass the run's memory limit."""

@@ -9,21 +9,23 @@ from typing import Any, TypeAlias
 
 from tenserve_engine.analysis.batching import Batching, prove_batching
 from tenserve_engine.analysis.type_check import check_types
-from tenserve_engine.errors import InputError, LoadError, UnsupportedOperators
+from tenserve_engine.errors import EngineError, InputError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
-from tenserve_engine.inspection.calls import frontier, resolve_call
-from tenserve_engine.inspection.catalog import Catalog
 from tenserve_engine.inspection.examples import example_inputs
 from tenserve_engine.inspection.metadata import Metadata
-from tenserve_engine.inspection.names import Names, declared_spec
 from tenserve_engine.inspection.nodes import Nodes, Reporter
 from tenserve_engine.ir import Graph, Source
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.validation import resolve_operators
-from tenserve_engine.runtime.options import RunOptions, RunResult
-from tenserve_engine.runtime.runner import Runner
-from tenserve_engine.signature import ValueSpec, admit
+from tenserve_engine.runner import Runner
+from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
+from tenserve_engine.signature.admit import admit
+from tenserve_engine.signature.binding import frontier, resolve_call
+from tenserve_engine.signature.catalog import Catalog
+from tenserve_engine.signature.names import Names, declared_spec
+from tenserve_engine.signature.specs import ValueSpec
 from tenserve_engine.storage.cache import Cache
+from tenserve_engine.storage.residency import Memory, memory_of
 
 ModelFile: TypeAlias = str | PathLike[str] | bytes | bytearray | memoryview
 
@@ -43,6 +45,7 @@ class Model:
         self._operators = operators
         self._catalog = catalog
         self._runner = runner
+        self._closed = False
         self._names = Names(source, catalog)
         self._resolve = lru_cache(_REMEMBERED_CALLS)(partial(resolve_call, self._names))
 
@@ -113,6 +116,8 @@ class Model:
             raise InputError(f"inputs must be a dict by name, but got {type(inputs).__name__}")
         if isinstance(outputs, str):
             raise InputError(f"outputs must be a list of names, such as [{outputs!r}]")
+        if self._closed:
+            raise EngineError("the model is closed")
         call = self._resolve(tuple(inputs), () if outputs is None else tuple(outputs))
         given = {}
         for name, value, spec in call.given:
@@ -121,6 +126,29 @@ class Model:
         for name in call.reordered:
             result[name] = result.pop(name)
         return result
+
+    def estimate(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
+    ) -> Estimate | None:
+        """What `run` would need, from the inputs' shapes alone.
+
+        It is quick and never builds a program: if the run would have to, the answer is None.
+        Raises `InputError` if `run` would refuse the inputs' names, types or shapes.
+        """
+        call = self._resolve(tuple(inputs), () if outputs is None else tuple(outputs))
+        given = {value: admit(spec, inputs.get(name)) for name, value, spec in call.given}
+        return self._runner.estimate(given, call.wanted)
+
+    def memory(self) -> Memory:
+        """The bytes that the model holds between runs: its weights, and all made from them."""
+        weights = [value.constant for value in self._source.graph.constants]
+        return memory_of([x for x in weights if x is not None] + self._runner.arrays())
+
+    def close(self) -> None:
+        """Let go of the weights and programs now. Runs in progress finish; new ones raise."""
+        self._closed = True
+        self._runner.close()
+        _release_weights(self._source.graph)
 
     def partial_run(
         self, inputs: Mapping[str, Any], *, options: RunOptions | None = None

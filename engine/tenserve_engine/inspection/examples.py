@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from tenserve_engine.errors import InputError
-from tenserve_engine.inspection.catalog import Catalog
-from tenserve_engine.inspection.names import listing
 from tenserve_engine.ir import MAX_RANK, Array, Graph, TensorType, dtypes
-from tenserve_engine.signature import ValueSpec
+from tenserve_engine.signature.catalog import Catalog
+from tenserve_engine.signature.names import listing
+from tenserve_engine.signature.specs import ValueSpec
 
 _TOKENS = 8
 _IMAGE_SIDE = 224

@@ -9,9 +9,9 @@ from typing import Any, Literal, TypeAlias, get_args, overload
 import numpy as np
 
 from tenserve_engine.errors import InputError
-from tenserve_engine.inspection.catalog import Catalog
 from tenserve_engine.ir import Graph, Node, TensorType, Value, ValueType, dtypes
-from tenserve_engine.signature import ValueSpec, completed, spec_of
+from tenserve_engine.signature.catalog import Catalog
+from tenserve_engine.signature.specs import ValueSpec, completed, spec_of
 
 Kind: TypeAlias = Literal["operator", "value", "constant"]
 Fate: TypeAlias = Literal["runs", "fused", "folded", "unused"]

@@ -2,7 +2,7 @@
 
 from contextvars import ContextVar
 
-from tenserve_engine.errors import OperatorError
+from tenserve_engine.errors import OverBudget
 
 memory_limit: ContextVar[int | None] = ContextVar("memory_limit", default=None)
 
@@ -14,4 +14,4 @@ def reserve(size: int) -> None:
     """
     limit = memory_limit.get()
     if limit is not None and size > limit:
-        raise OperatorError(f"it needs {size:,} bytes, and the memory limit of a run is {limit:,}")
+        raise OverBudget(f"it needs {size:,} bytes, and the memory limit of a run is {limit:,}")

@@ -1,1 +1,1 @@
-"""Plans a graph and runs it."""
+"""What happens on each run of a program."""

@@ -7,7 +7,15 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from tenserve_engine.errors import EngineError, InputError, OperatorError, RunCancelled
+from tenserve_engine.errors import (
+    EngineError,
+    InputError,
+    MemoryLimitExceeded,
+    OperatorError,
+    OutOfMemory,
+    OverBudget,
+    RunCancelled,
+)
 from tenserve_engine.runtime.meter import Meter
 from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.program import Program, Step
@@ -79,8 +87,12 @@ class Run:
                     meter.count([frame[slot] for slot in step.targets], [*self._frames, frame])
             except EngineError:
                 raise
-            except (ValueError, IndexError, ArithmeticError, MemoryError) as error:
-                raise InputError(f"{node}: {str(error) or 'out of memory'}") from error
+            except OverBudget as error:
+                raise MemoryLimitExceeded(f"{node}: {error}") from error
+            except MemoryError as error:
+                raise OutOfMemory(f"{node}: {str(error) or 'out of memory'}") from error
+            except (ValueError, IndexError, ArithmeticError) as error:
+                raise InputError(f"{node}: {error}") from error
             except Exception as error:
                 raise EngineError(f"{node} failed: {type(error).__name__}: {error}") from error
             if observers:

@@ -43,6 +43,18 @@ class NanOrigin:
     """`nan` or `infinity`."""
 
 
+@dataclass(frozen=True, slots=True)
+class Estimate:
+    """What a run will need, as far as the shapes of its inputs show it."""
+
+    peak_bytes: int
+    """The most that its intermediate values and outputs hold at once."""
+    output_bytes: int
+    """The total of its outputs. One whose size depends on data counts as 0."""
+    threads: int
+    """How many threads it can keep busy."""
+
+
 class RunResult(dict[str, Any]):
     """Values by name, with the reports that `RunOptions` asked for."""
 

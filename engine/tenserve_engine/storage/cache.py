@@ -3,11 +3,11 @@
 import hashlib
 import math
 import os
-import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -17,8 +17,9 @@ from tenserve_engine.storage.entries import PADDING, Draft, Entry
 from tenserve_engine.storage.mapping import Contents
 from tenserve_engine.storage.snapshots import take_snapshot
 from tenserve_engine.storage.store import store_at
+from tenserve_engine.units import parse_size
 
-_DEFAULT_MAX_BYTES = "16G"
+_DEFAULT_MAX_BYTES = "16GiB"
 _ALIGNMENT = 64
 _WORTH_A_FILE = 2**16
 _LARGEST_COPY = 2**20
@@ -32,6 +33,7 @@ class Cache:
         # Path.expanduser raises for a user with no home, as in many containers.
         self.folder = Path(os.path.expanduser(chosen)).absolute()  # noqa: PTH111
         self._store = store_at(self.folder, _max_bytes())
+        self._in_use: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     def array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
         """`build()`, a function of `recipe` and `sources` alone.
@@ -39,6 +41,17 @@ class Cache:
         The result is read-only and in C order. Unless it holds strings, it starts on a 64-byte
         boundary, and 64 bytes after its end may be read.
         """
+        array = self._array(recipe, sources, build)
+        # Every view of the array keeps its base alive, but not the array itself.
+        base = array.base if isinstance(array.base, np.ndarray) else array
+        self._in_use[id(base)] = base
+        return array
+
+    def arrays_in_use(self) -> list[Array]:
+        """The buffers behind the results of `array` that something still refers to."""
+        return [array for ref in self._in_use.valuerefs() if (array := ref()) is not None]
+
+    def _array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
         name = _name("array", _engine_hash(), recipe, *map(_fingerprint, sources))
         entry = self._store.get(name)
         if entry is None:
@@ -71,10 +84,12 @@ def _default_folder() -> str:
 
 def _max_bytes() -> int:
     setting = os.environ.get("TENSERVE_CACHE_MAX_BYTES") or _DEFAULT_MAX_BYTES
-    match = re.fullmatch(r"(\d{1,20}(?:\.\d+)?) ?([KMGT]?)I?B?", setting.strip().upper())
-    if not match:
-        raise EngineError(f"TENSERVE_CACHE_MAX_BYTES is {setting!r}, not a size such as 500M or 8G")
-    return int(float(match[1]) * 1024 ** " KMGT".index(match[2] or " "))
+    try:
+        return parse_size(setting)
+    except ValueError:
+        raise EngineError(
+            f"TENSERVE_CACHE_MAX_BYTES is {setting!r}, not a size such as 500MB or 8GiB"
+        ) from None
 
 
 def _name(kind: str, *key: object) -> str:

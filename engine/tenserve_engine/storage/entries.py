@@ -63,7 +63,7 @@ class Entry:
         self.name: str
         self.name, self.facts = json.loads(whole[label_start:label_end].tobytes())
         self.address: int = whole.ctypes.data
-        self._whole = whole
+        self.whole = whole
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, True),

@@ -25,13 +25,16 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 
-class _Mapping:
+class Mapping:
+    """A mapped file, as the base of the arrays that view it."""
+
     def __init__(self, descriptor: int, size: int) -> None:
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         # Other threads may still be reading when the interpreter exits.
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        self.size = size
         self.__array_interface__ = {
             "version": 3,
             "data": (address, True),
@@ -43,7 +46,7 @@ class _Mapping:
 def map_bytes(file: BinaryIO) -> Array:
     """The whole of an open file, which may then be closed."""
     size = os.fstat(file.fileno()).st_size
-    return np.asarray(_Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
+    return np.asarray(Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
 
 
 def open_regular(path: Path, flags: int = 0) -> BinaryIO:

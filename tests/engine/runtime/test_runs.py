@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, RunCancelled, RunOptions, load
+from tenserve_engine.host import cgroup_quotas
 from tenserve_engine.kernels import tape
 from tenserve_engine.runtime import blas
-from tenserve_engine.runtime.cpus import cgroup_quotas
 from tests.support.arrays import normal
 from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime
 

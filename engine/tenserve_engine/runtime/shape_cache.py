@@ -4,11 +4,11 @@ import threading
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from tenserve_engine.errors import InputError
+from tenserve_engine.errors import MemoryLimitExceeded
 from tenserve_engine.runtime.executor import Run
-from tenserve_engine.runtime.frames import owned_bytes
-from tenserve_engine.runtime.memory import Footprint
+from tenserve_engine.runtime.footprint import Footprint
 from tenserve_engine.runtime.program import Program
+from tenserve_engine.storage.residency import owned_bytes
 
 _MOST_PLANS = 128
 _MOST_BYTES = 32 * 2**20
@@ -43,10 +43,14 @@ class Plans:
                 frame[slot] = result
         return frame
 
+    def estimate(self, inputs: Sequence[Any]) -> tuple[int, int]:
+        """The peak bytes and the outputs' bytes, as far as the inputs' shapes show them."""
+        return self._footprint.peak(inputs)[0], self._footprint.output_bytes(inputs)
+
     def _checked_peak(self, inputs: Sequence[Any], limit: int) -> int:
         peak, node = self._footprint.peak(inputs)
         if peak > limit:
-            raise InputError(
+            raise MemoryLimitExceeded(
                 f"{node}: inputs of these shapes need {peak:,} bytes, "
                 f"and the memory limit of a run is {limit:,}"
             )

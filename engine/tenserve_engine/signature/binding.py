@@ -4,9 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from tenserve_engine.errors import InputError
-from tenserve_engine.inspection.names import Names, listing
 from tenserve_engine.ir import Value
-from tenserve_engine.signature import ValueSpec
+from tenserve_engine.signature.names import Names, listing
+from tenserve_engine.signature.specs import ValueSpec
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,10 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
-
 from tenserve_engine.ir import Array, Value
 from tenserve_engine.storage.cache import Cache
+from tenserve_engine.storage.residency import owned_bytes
 
 _WORTH_SHARING = 2**20
 
@@ -34,9 +33,3 @@ class Slots:
         if (constant.flags.aligned and not computed) or 0 in constant.strides:
             return constant
         return self._cache.array("aligned", [constant], lambda: constant)
-
-
-def owned_bytes(array: Array) -> int:
-    """The private memory that an array keeps alive; none if it views a mapping."""
-    owner = array.base if isinstance(array.base, np.ndarray) else array
-    return owner.nbytes if owner.flags.owndata else 0

@@ -7,9 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 
 from tenserve_engine.errors import InputError
-from tenserve_engine.inspection.catalog import Catalog
 from tenserve_engine.ir import Node, Source, Value, dtypes
-from tenserve_engine.signature import ValueSpec, completed, is_complete, spec_of
+from tenserve_engine.signature.catalog import Catalog
+from tenserve_engine.signature.specs import ValueSpec, completed, is_complete, spec_of
 
 _MAX_LISTED_NAMES = 8
 # Comparing a name with each of a large model's would take longer than a refusal should.

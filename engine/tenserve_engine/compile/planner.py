@@ -7,13 +7,13 @@ from operator import itemgetter
 from typing import Any
 
 from tenserve_engine.analysis.shapes import RULE_FAILURES
+from tenserve_engine.compile.prologue import measured_values, prologue_nodes
+from tenserve_engine.compile.slots import Slots
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
 from tenserve_engine.runtime.executor import with_bodies
-from tenserve_engine.runtime.frames import Slots
-from tenserve_engine.runtime.measures import measured_values, prologue_nodes
-from tenserve_engine.runtime.memory import Footprint, may_grow, predictor
+from tenserve_engine.runtime.footprint import Footprint, may_grow, predictor
 from tenserve_engine.runtime.program import Program, Step, Stretch
 from tenserve_engine.storage.cache import Cache
 
@@ -66,7 +66,7 @@ class _Draft:
     def _stretches(self, body: tuple[Step, ...], outputs: Sequence[int]) -> tuple[Stretch, ...]:
         if not self._planner.select_kernel:
             return (Stretch(body, None),)
-        from tenserve_engine.runtime.stretches import stretches_of
+        from tenserve_engine.runtime.replay import stretches_of
 
         measured = set(map(self._slots.of, self._measured))
         return tuple(stretches_of(body, self._slots.frame, outputs, measured))

@@ -24,7 +24,7 @@ def _bytes_of(value_type: ValueType | None) -> Dim | None:
 class Footprint:
     """The peak of the values whose sizes follow from the shapes of the inputs."""
 
-    def __init__(self, inputs: Sequence[Value]) -> None:
+    def __init__(self, inputs: Sequence[Value], outputs: Sequence[Value]) -> None:
         self._sources = [
             (symbol, position, axis)
             for position, value in enumerate(inputs)
@@ -32,6 +32,7 @@ class Footprint:
             if (symbol := dims.as_symbol(dim))
         ]
         self._symbols = frozenset(symbol for symbol, _, _ in self._sources)
+        self._outputs = [size for size in map(self._foreseen_bytes, outputs) if size is not None]
         self._sizes: dict[Dim, int] = {0: 0}
         self._events: list[int] = [0]
         self._signs: list[int] = [0]
@@ -55,10 +56,18 @@ class Footprint:
 
     def peak(self, inputs: Sequence[Any]) -> tuple[int, Node | None]:
         """The bytes, and the node at which they are held. Views count as if they were copies."""
-        given = {symbol: inputs[position].shape[axis] for symbol, position, axis in self._sources}
+        given = self._given(inputs)
         sizes = np.array([_evaluated(size, given) for size in self._sizes])
         held = np.cumsum(sizes[self._events] * self._signs)
         return int(held.max()), self._nodes[held.argmax()]
+
+    def output_bytes(self, inputs: Sequence[Any]) -> int:
+        """The bytes in the outputs whose sizes follow from the shapes of the inputs."""
+        given = self._given(inputs)
+        return int(sum(_evaluated(size, given) for size in self._outputs))
+
+    def _given(self, inputs: Sequence[Any]) -> dict[dims.Symbol, int]:
+        return {symbol: inputs[position].shape[axis] for symbol, position, axis in self._sources}
 
 
 def _evaluated(size: Dim, given: dict[dims.Symbol, int]) -> float:

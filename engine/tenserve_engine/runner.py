@@ -11,20 +11,21 @@ import numpy as np
 
 from tenserve_engine import passes
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
-from tenserve_engine.errors import EngineError
-from tenserve_engine.ir import Graph, Node, Value
+from tenserve_engine.compile import shared_dims as ties
+from tenserve_engine.compile.planner import Planner
+from tenserve_engine.compile.shared_dims import Tie
+from tenserve_engine.compile.workload import KernelShare, Workload
+from tenserve_engine.errors import OutOfMemory
+from tenserve_engine.host import available_threads
+from tenserve_engine.ir import Array, Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.budget import memory_limit
-from tenserve_engine.runtime import blas, ties
-from tenserve_engine.runtime.cpus import available_threads
+from tenserve_engine.runtime import blas
 from tenserve_engine.runtime.executor import Observer, Run, Settle, current_run
-from tenserve_engine.runtime.memory import Footprint
-from tenserve_engine.runtime.options import RunOptions, RunResult
-from tenserve_engine.runtime.planner import Planner
-from tenserve_engine.runtime.plans import Plans
+from tenserve_engine.runtime.footprint import Footprint
+from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
 from tenserve_engine.runtime.reports import NanTracer, Profiler
-from tenserve_engine.runtime.ties import Tie
-from tenserve_engine.runtime.workload import KernelShare, Workload
+from tenserve_engine.runtime.shape_cache import Plans
 from tenserve_engine.storage.cache import Cache
 
 _DEFAULT_OPTIONS = RunOptions()
@@ -101,6 +102,28 @@ class Runner:
             if limits_blas:
                 blas.leave()
 
+    def estimate(self, given: Mapping[Value, Any], wanted: Mapping[str, Value]) -> Estimate | None:
+        """What a run would need, unless its program is yet to be built."""
+        part, inputs = _Part(tuple(given), tuple(wanted.values())), list(given.values())
+        prepared = self._parts.get(part)
+        if prepared and not ties.hold(prepared.ties, inputs):
+            prepared = self._parts.get(part._replace(is_tied=False))
+        if prepared is None:
+            return None
+        is_serial = self._workload.is_serial(sum([getattr(x, "size", 1) for x in inputs]))
+        threads = 1 if is_serial and not self._compiled else self._threads
+        return Estimate(*prepared.plans.estimate(inputs), threads)
+
+    def arrays(self) -> list[Array]:
+        """The constants of every program, and the weights that its kernels have packed."""
+        frames = [prepared.plans.program.frame for prepared in list(self._parts.values())]
+        constants = [x for frame in frames for x in frame if x is not None]
+        return constants + self._cache.arrays_in_use()
+
+    def close(self) -> None:
+        with self._lock:
+            self._parts.clear()
+
     @np.errstate(all="ignore")
     def _run(
         self,
@@ -142,7 +165,7 @@ class Runner:
                 try:
                     self._parts[part] = self._build(part)
                 except MemoryError:
-                    raise EngineError("there is not enough memory to prepare the model") from None
+                    raise OutOfMemory("there is not enough memory to prepare the model") from None
             return self._parts[part]
 
     def _build(self, part: _Part) -> _Prepared:
@@ -164,7 +187,7 @@ class Runner:
                 partial(selection.select_kernel, operators=operators, cache=self._cache)
             )
             self._lend = workspace.Workspaces(self._cache).lend
-        footprint = Footprint(graph.inputs)
+        footprint = Footprint(graph.inputs, graph.outputs)
         program = Planner(operators, self._cache, kernels).plan(graph, footprint)
         needs_blas = kernels is None or not kernels.is_nearly_all
         return _Prepared(Plans(program, footprint), assumed, needs_blas)

@@ -1,0 +1,1 @@
+"""What happens once: a graph and options become a program."""
