@@ -102,22 +102,40 @@ class Nodes(Sequence[NodeInfo]):
         return f"<{len(self)} nodes>"
 
     def find(
-        self, *, kind: str | None = None, op: str | None = None, name: str | None = None
+        self,
+        *,
+        kind: str | None = None,
+        op: str | None = None,
+        name: str | None = None,
+        search: str | None = None,
+        parent: int | None = None,
+        subgraph: str | None = None,
     ) -> "Nodes":
-        """Those of one kind, of one operator, and with `name` in theirs. Case is ignored."""
+        """The nodes that pass every filter given. Case is ignored.
+
+        `name` is part of a name, and `search` is part of a name or of an operator's type. `parent`
+        is the id of the operator that holds the nodes, and `subgraph` the attribute that does.
+        """
         if kind and kind.casefold() not in get_args(Kind):
             raise InputError(f"kind must be operator, value or constant, but got {kind!r}")
-        kind, op, name = ((text or "").casefold() for text in (kind, op, name))
+        kind, op, name, search, subgraph = (
+            (text or "").casefold() for text in (kind, op, name, search, subgraph)
+        )
+        catalog = self._reporter.catalog
 
         def matches(entry: Node | Value) -> bool:
+            op_type = entry.op_type.casefold() if isinstance(entry, Node) else ""
+            own_name, scope = entry.name.casefold(), catalog.scopes[entry]
             return (
                 (not kind or _kind_of(entry) == kind)
-                and (not op or (isinstance(entry, Node) and entry.op_type.casefold() == op))
-                and name in entry.name.casefold()
+                and (not op or op_type == op)
+                and name in own_name
+                and (search in own_name or search in op_type)
+                and (parent is None or (scope.owner and catalog.id_of(scope.owner)) == parent)
+                and (not subgraph or scope.attribute.casefold() == subgraph)
             )
 
-        entries = self._reporter.catalog.entries
-        return Nodes(self._reporter, [index for index in self._ids if matches(entries[index])])
+        return Nodes(self._reporter, [i for i in self._ids if matches(catalog.entries[i])])
 
 
 class Reporter:

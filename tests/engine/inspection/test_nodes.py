@@ -79,6 +79,21 @@ def test_filters(filters, names):
     assert {node.name for node in load(DATA).nodes.find(**filters)[:5]} == names
 
 
+def test_a_search_covers_names_and_operator_types():
+    found = load(DATA).nodes.find(search="CAT")
+    assert [node.name for node in found] == ["double"]
+    found = load(DATA).nodes.find(search="l", kind="operator")
+    assert [node.name for node in found] == ["layer_product", "layer_bias", "spare", "double"]
+
+
+def test_finds_the_nodes_of_a_subgraph(nodes):
+    find, parent = load(DATA).nodes.find, nodes["choose"].id
+    assert [node.name for node in find(parent=parent)] == ["double", "doubled", "shift", "shifted"]
+    branch = find(parent=parent, subgraph="else_branch")
+    assert [node.name for node in branch] == ["shift", "shifted"]
+    assert not find(parent=0)
+
+
 def test_an_unknown_kind_is_refused():
     with pytest.raises(InputError, match="kind must be"):
         load(DATA).nodes.find(kind="weights")
