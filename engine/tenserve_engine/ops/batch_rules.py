@@ -44,6 +44,16 @@ def all_but_last(site: Site, position: int, axis: int) -> int | None:
     return axis if position == 0 and axis < site.rank(0) - 1 else None
 
 
+def leading_axes(*positions: int) -> RowsRule:
+    """These inputs broadcast together on all but their last axes, as a dense layer's rows do."""
+
+    def rule(site: Site, position: int, axis: int) -> int | None:
+        is_leading = position in positions and axis < site.rank(position) - 1
+        return broadcasting(site, position, axis) if is_leading else None
+
+    return rule
+
+
 def all_but(attribute: str) -> RowsRule:
     """The operator keeps its rank and mixes only the axis that the attribute names."""
 

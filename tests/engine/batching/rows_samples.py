@@ -2,7 +2,8 @@
 
 import numpy as np
 
-from tenserve_engine.ops.registry import MICROSOFT, ML
+from tenserve_engine.ops.fused.formula import Formula, Operation
+from tenserve_engine.ops.registry import FUSED, MICROSOFT, ML
 from tests.support.arrays import normal
 from tests.support.oracle import Case, microsoft
 
@@ -36,6 +37,12 @@ def ml(name, x=X, outputs=1, **attributes):
     return Case(name, x if isinstance(x, list) else [x], attributes, 1, ML, outputs)
 
 
+def fused(name, *inputs, **attributes):
+    return Case(name, list(inputs), attributes, 1, FUSED)
+
+
+TOKENS, HEADS = normal(3, 2, 16), normal(3, 2, 4, 4)
+NIBBLES = {"K": 16, "N": 2, "bits": 4, "block_size": 16}
 SVM = {"kernel_type": "RBF", "kernel_params": (0.5, 0.0, 3.0), "support_vectors": numbers(8)}
 SVM |= {"coefficients": numbers(2), "rho": numbers(1)}
 
@@ -65,6 +72,14 @@ SAMPLES = [
     Case("QLinearSoftmax", SOFTMAX, {"opset": 11, "axis": 1}, 1, MICROSOFT),
     microsoft("QLinearAveragePool", [*QUANTIZED, SCALE, ZERO], kernel_shape=(2,)),
     microsoft("QLinearConcat", [SCALE, ZERO, *QUANTIZED * 2], axis=1),
+    fused("Attention", HEADS, HEADS, HEADS, normal(3, 1, 1, 4), scale=0.5),
+    fused("Attention", HEADS, HEADS[:, :1], HEADS[:, :1], normal(4, 4), scale=0.5, group=2),
+    fused("BlockLinear", TOKENS, BYTES[0].reshape(2, 1, 8), normal(2), **NIBBLES),
+    fused("Formula", X, normal(3, 1), formula=Formula(2, (Operation("Mul", (0, 1)),))),
+    fused("Linear", TOKENS, normal(16, 2), normal(2), normal(3, 2, 2)),
+    fused("Linear", X, normal(4, 2), None, normal(2, 3, 2)),
+    fused("Narrow", X),
+    fused("Normalize", TOKENS, normal(16), normal(16), epsilon=1e-5, centered=True),
     ml("CategoryMapper", np.array([1, 2, 5]), cats_int64s=(1, 2), cats_strings=("a", "b")),
     ml("LabelEncoder", np.array([1, 0, 5]), classes_strings=("a", "b")),
     ml("OneHotEncoder", np.array([[1, 2], [5, 1]]), cats_int64s=(1, 2)),

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenserve_engine.ir import Array
+from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, op
 from tenserve_engine.ops.shape_rules import broadcast_inputs, input_dtype
 
@@ -57,6 +58,6 @@ def _bind(operation: Operation) -> tuple[Callable[..., Array], list[int | Array]
     return function, [x if type(x) is int else np.array(x, np.float32) for x in operation.operands]
 
 
-@op("Formula", domain=FUSED, shape=broadcast_inputs, dtype=input_dtype)
+@op("Formula", domain=FUSED, shape=broadcast_inputs, dtype=input_dtype, rows=broadcasting)
 def evaluate(*inputs: Array, formula: Formula) -> Array:
     return formula(*inputs)

@@ -4,6 +4,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array, DType, Shape, dims
 from tenserve_engine.ir.dtypes import FLOAT16
+from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import FUSED, op
 from tenserve_engine.ops.shape_rules import like_input
 
@@ -28,7 +29,7 @@ def dimensions(
     return np.array(values, np.int64).astype(dtype, copy=False).reshape(shape)
 
 
-@op("Narrow", domain=FUSED, shape=like_input, dtype=lambda _: FLOAT16)
+@op("Narrow", domain=FUSED, shape=like_input, dtype=lambda _: FLOAT16, rows=broadcasting)
 def narrow(x: Array, /) -> Array:
     """Rounding to float16 that a reader is free to skip, unlike a Cast in the file."""
     return x.astype(FLOAT16)

@@ -7,6 +7,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ops.batch_rules import leading_axes
 from tenserve_engine.ops.fused.formula import Formula
 from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.ops.nn.convolution import Conv, ConvTranspose
@@ -40,7 +41,7 @@ def _linear_shape(residual: int) -> ShapeRule:
     return rule
 
 
-@op("Linear", domain=FUSED, shape=_linear_shape(3), dtype=input_dtype)
+@op("Linear", domain=FUSED, shape=_linear_shape(3), dtype=input_dtype, rows=leading_axes(0, 3))
 def linear(
     x: Array,
     weight: Array,
@@ -78,7 +79,7 @@ def integer_linear(
     return finish(y, residual, activation)
 
 
-@op("BlockLinear", domain=FUSED, shape=_linear_shape(5), dtype=input_dtype)
+@op("BlockLinear", domain=FUSED, shape=_linear_shape(5), dtype=input_dtype, rows=leading_axes(0, 5))
 class BlockLinear:
     """Its attributes are MatMulNBits' own."""
 

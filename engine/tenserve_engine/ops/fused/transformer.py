@@ -7,6 +7,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.dtypes import BOOL, FLOAT32
+from tenserve_engine.ops.batch_rules import broadcasting, leading_axes
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.microsoft.attention import allowed_keys
 from tenserve_engine.ops.nn.attention.core import as_bias
@@ -24,7 +25,13 @@ def _attention_shape(site: Site) -> Shape:
     return (*broadcast_shapes(*stacks), *rows, site.shape(2)[-1])
 
 
-@op("Attention", domain=FUSED, shape=_attention_shape, dtype=input_dtype)
+def _attention_rows(site: Site, position: int, axis: int) -> int | None:
+    """The first axis of the stack of matrices, where it is not that of grouped heads."""
+    stacked = len(site.output_shape()) - (2 if site["group"] == 1 else 3)
+    return 0 if stacked > 0 and broadcasting(site, position, axis) == 0 else None
+
+
+@op("Attention", domain=FUSED, shape=_attention_shape, dtype=input_dtype, rows=_attention_rows)
 def attention(
     query: Array,
     keys: Array,
@@ -96,7 +103,7 @@ def padding_bias(mask: Array, sizes: Array, /, *, penalty: float) -> Array:
     return np.broadcast_to(bias, (batch, 1, bias.shape[2], keys))
 
 
-@op("Normalize", domain=FUSED, shape=like_input, dtype=input_dtype)
+@op("Normalize", domain=FUSED, shape=like_input, dtype=input_dtype, rows=leading_axes(0, 1, 2))
 def normalize(
     x: Array,
     scale: Array | None = None,
