@@ -34,7 +34,7 @@ class Method(NamedTuple):
 
 class Attender:
     def __init__(self, request: Request) -> None:
-        self._code, self._copier = request.code("attention.attend"), Copier(request)
+        self._code, self._copier = request.code("kernels.native.attention.attend"), Copier(request)
 
     def attend(
         self, method: Method, query: Array, keys: Array, values: Array, mask: Array | None = None

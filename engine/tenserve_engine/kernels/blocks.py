@@ -27,7 +27,9 @@ class _BlockProduct(PackedProduct):
         bits, columns = weights.bits, len(weights.packed)
         recipe = f"{columns} columns of {bits}-bit blocks of {weights.block_size}"
         panels = packed(request, recipe, sources, lambda: _lines(weights))
-        super().__init__(request, f"blocks.multiply_{bits}", panels, columns, request.constant(4))
+        super().__init__(
+            request, f"kernels.native.blocks.multiply_{bits}", panels, columns, request.constant(4)
+        )
         self._sizes = weights.depth, columns, weights.block_size
 
     def _job(self, threads: int, rows: int, stride: int, bounds: tuple[float, float]) -> Job:

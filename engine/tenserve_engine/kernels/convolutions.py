@@ -117,7 +117,7 @@ class _Direct(_Convolution):
     def __init__(self, request: Request, weight: Array) -> None:
         self._groups = groups = request["group"]
         super().__init__(request, weight, weight.shape[1] * groups, len(weight))
-        self._code = request.code("product.floats")
+        self._code = request.code("kernels.native.product.floats")
         undilated = self._window.dilations[-1:] in ((), (1,))
         few = groups == 1 and self._channels < _FEW_CHANNELS
         self._reads_lines = few and undilated and self._kernel[-1] > 1
@@ -154,7 +154,7 @@ class _Winograd(_Convolution):
     def __init__(self, request: Request, weight: Array) -> None:
         super().__init__(request, weight, weight.shape[1], len(weight))
         self._side = side = _winograd_side(weight, request.node.outputs[0].shape)
-        self._code = request.code(f"winograd.convolve_{side}")
+        self._code = request.code(f"kernels.native.winograd.convolve_{side}")
 
         def matrix() -> Array:
             both_axes = np.kron(transforms(side).weights, transforms(side).weights)
@@ -182,7 +182,7 @@ def _winograd_side(weight: Array, out: Shape | None) -> int:
 class _Depthwise(_Convolution):
     def __init__(self, request: Request, weight: Array) -> None:
         super().__init__(request, weight, len(weight), len(weight))
-        self._code = request.code("channelwise.convolve")
+        self._code = request.code("kernels.native.channelwise.convolve")
         self._taps = request.cache.array("depthwise", [weight], lambda: np.moveaxis(weight, 0, -1))
 
     def _run(self, x: Array, call: _Call) -> None:
@@ -202,8 +202,8 @@ class _Transposed(_Convolution):
 
     def __init__(self, request: Request, weight: Array) -> None:
         super().__init__(request, weight, len(weight), weight.shape[1])
-        self._multiply = request.code("product.floats")
-        self._overlap = request.code("channelwise.overlap")
+        self._multiply = request.code("kernels.native.product.floats")
+        self._overlap = request.code("kernels.native.channelwise.overlap")
         self._patch_bias = np.resize(self._bias, weight[0].size)
         self._program = self._formula and program_of(self._formula)
 

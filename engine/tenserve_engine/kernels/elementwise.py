@@ -27,7 +27,7 @@ from tenserve_engine.ops.tensor.operands import unbroadcastable
 
 @kernel("Formula", domain=FUSED)
 def formula(request: Request) -> Kernel:
-    code, program = request.code("formula.evaluate"), program_of(request["formula"])
+    code, program = request.code("kernels.native.formula.evaluate"), program_of(request["formula"])
 
     def evaluate(*inputs: Array) -> Array:
         workspace = current.get()

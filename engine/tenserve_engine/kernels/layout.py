@@ -96,7 +96,7 @@ class Copier:
     """Copies of float32 arrays into the layouts that kernels read."""
 
     def __init__(self, request: Request) -> None:
-        self._code = request.code("formula.evaluate")
+        self._code = request.code("kernels.native.formula.evaluate")
 
     def copy(self, workspace: Workspace, source: Array, out: Array) -> None:
         if out.size:

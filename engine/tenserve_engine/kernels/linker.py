@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Sequence
 from functools import cache, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -44,7 +45,7 @@ def symbol_of(name: str) -> str:
 
 
 def address_of(name: str, store: Cache) -> int:
-    """The entry point of the routine `module.function` of `kernels.native`."""
+    """The entry point of a routine, named by its dotted path below `tenserve_engine`."""
     if name not in _addresses:
         with _lock:
             if name not in _addresses:
@@ -88,13 +89,14 @@ def _engine() -> Any:
 
 @cache
 def _fingerprint() -> str:
-    """All that the machine code depends on."""
-    here = Path(__file__).parent
+    """A hash of all that machine code depends on: the CPU, the compiler and every source file."""
     digest = hashlib.sha256()
     digest.update(f"{target.TRIPLE} {target.CPU_NAME} {target.FEATURES}".encode())
     digest.update(f"{target.LANES} {target.TILE_ROWS} {target.TILE_VECTORS}".encode())
-    digest.update(f"{llvmlite.__version__} {GELU_EXPONENTS}".encode())
-    shared = (here / f"{name}.py" for name in ("jobs", "linker", "target", "transforms"))
-    for path in (*shared, *sorted((here / "native").glob("*.py"))):
-        digest.update(path.read_bytes())
+    digest.update(f"{llvmlite.__version__} {version('numba')} {GELU_EXPONENTS}".encode())
+    engine = Path(__file__).parents[1]
+    for package in "device", "kernels":
+        for path in sorted((engine / package).rglob("*.py")):
+            digest.update(f"{path.relative_to(engine)} {path.stat().st_size}".encode())
+            digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -27,7 +27,9 @@ def pooling(request: Request) -> Kernel | None:
     if len(node.outputs) > 1 or node.outputs[0].dtype != FLOAT32 or len(size) not in (1, 2):
         return None
     code = request.code(
-        "channelwise.largest" if node.op_type == "MaxPool" else "channelwise.average"
+        "kernels.native.channelwise.largest"
+        if node.op_type == "MaxPool"
+        else "kernels.native.channelwise.average"
     )
     window, copier, reference = Window.of(request.attributes), Copier(request), request.reference
     counts_padding = bool(request.attributes.get("count_include_pad"))
@@ -55,7 +57,7 @@ def global_average(request: Request) -> Kernel | None:
         return None
     if sorted(axis + 4 * (axis < 0) for axis in axes.ravel().tolist()) != [2, 3]:
         return None
-    code, reference = request.code("channelwise.average"), request.reference
+    code, reference = request.code("kernels.native.channelwise.average"), request.reference
     keeps_axes = request.attributes.get("keepdims", 1)
 
     def average(x: Array, *axes: Array | None) -> Array:

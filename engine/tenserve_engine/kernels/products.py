@@ -91,7 +91,9 @@ def linear(request: Request) -> Kernel | None:
         return None
     depth, columns = weight.shape
     panels = packed(request, "matrix", [weight], lambda: weight)
-    product = PackedProduct(request, "product.floats", panels, columns, request.constant(2))
+    product = PackedProduct(
+        request, "kernels.native.product.floats", panels, columns, request.constant(2)
+    )
     return Kernel(product.over_rows(depth), [request.input(0), request.input(3)])
 
 
@@ -99,7 +101,11 @@ def linear(request: Request) -> Kernel | None:
 def matrices(request: Request) -> Kernel | None:
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    code, copier, reference = request.code("product.matrices"), Copier(request), request.reference
+    code, copier, reference = (
+        request.code("kernels.native.product.matrices"),
+        Copier(request),
+        request.reference,
+    )
 
     def multiply(a: Array, b: Array) -> Array:
         if min(a.ndim, b.ndim) >= 2 and a.shape[-1] == b.shape[-2] and a.size and b.size:

@@ -50,8 +50,10 @@ def integer_linear(request: Request) -> Kernel | None:
     depth, columns = weight.shape
     zero = np.zeros((), np.int16) if weight_zero is None else weight_zero
     panels = packed(request, "int16 pairs", [weight, zero], lambda: _pairs(weight, zero))
-    product = PackedProduct(request, "product.integers", panels, columns, request.constant(5))
-    centre, copier = request.code("quantize.centre"), Copier(request)
+    product = PackedProduct(
+        request, "kernels.native.product.integers", panels, columns, request.constant(5)
+    )
+    centre, copier = request.code("kernels.native.quantize.centre"), Copier(request)
 
     def multiply(x: Array, zero_point: Array | None, scale: Array, residual: Array | None) -> Array:
         check_depth(x, depth)
@@ -76,7 +78,10 @@ def integer_linear(request: Request) -> Kernel | None:
 def dynamic_quantization(request: Request) -> Kernel | None:
     if request.node.operands[0].dtype != FLOAT32:
         return None
-    find_extremes, to_uint8 = request.code("quantize.extremes"), request.code("quantize.to_uint8")
+    find_extremes, to_uint8 = (
+        request.code("kernels.native.quantize.extremes"),
+        request.code("kernels.native.quantize.to_uint8"),
+    )
     copier, reference = Copier(request), request.reference
 
     def quantize(x: Array) -> tuple[Array, ...]:

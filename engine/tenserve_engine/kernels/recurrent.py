@@ -53,10 +53,14 @@ def recurrence(request: Request) -> Kernel | None:
     inputs = packed(request, "stacked rows", [weight], lambda: weight.reshape(-1, features).T)
     panels = packed(request, "transposes", [recurrent], lambda: recurrent.swapaxes(1, 2))
     project = PackedProduct(
-        request, "product.floats", inputs, directions * width, biases[:, :width].ravel()
+        request,
+        "kernels.native.product.floats",
+        inputs,
+        directions * width,
+        biases[:, :width].ravel(),
     )
     bias, copier, reference = biases[:, width:].copy(), Copier(request), request.reference
-    code = request.code(f"recurrent.{request.node.op_type.lower()}")
+    code = request.code(f"kernels.native.recurrent.{request.node.op_type.lower()}")
     reversed_only = request["direction"] == "reverse"
 
     def recur(x: Array, lengths: Array | None, *initial: Array | None) -> tuple[Array, ...]:

@@ -29,7 +29,7 @@ def resizing(request: Request) -> Kernel | None:
         return None
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    code = request.code("resample.along_axis")
+    code = request.code("kernels.native.resample.along_axis")
     copier, reference = Copier(request), request.reference
 
     def resample(x: Array, *amounts: Array | None) -> Array:

@@ -29,7 +29,7 @@ _SIGNS = np.array([[-1], [1]], np.float32)
 
 class Rotator:
     def __init__(self, request: Request, interleaved: bool) -> None:
-        self._code, self._copier = request.code("formula.evaluate"), Copier(request)
+        self._code, self._copier = request.code("kernels.native.formula.evaluate"), Copier(request)
         self._program, self._interleaved = program_of(_ROTATION), interleaved
 
     def rotate(self, workspace: Workspace, x: Array, cos: Array, sin: Array, out: Array) -> None:

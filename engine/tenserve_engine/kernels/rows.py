@@ -41,7 +41,11 @@ def _job(
 def softmax(request: Request) -> Kernel | None:
     if request.node.outputs[0].dtype != FLOAT32:
         return None
-    code, copier, reference = request.code("rows.softmax"), Copier(request), request.reference
+    code, copier, reference = (
+        request.code("kernels.native.rows.softmax"),
+        Copier(request),
+        request.reference,
+    )
     axis, is_one_axis = request["axis"], request.node.version >= 13
 
     def normalize(x: Array) -> Array:
@@ -64,7 +68,7 @@ def normalization(request: Request) -> Kernel | None:
     columns = shape[-1] if shape else None
     if not isinstance(columns, int) or not columns or not request.is_fixed(1, 2):
         return None
-    code, copier = request.code("rows.normalize"), Copier(request)
+    code, copier = request.code("kernels.native.rows.normalize"), Copier(request)
     scale = per_column(request.constant(1), columns, 1)
     bias = per_column(request.constant(2), columns)
     reference, details = request.reference, (request["epsilon"], request["centered"])

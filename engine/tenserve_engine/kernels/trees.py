@@ -41,7 +41,7 @@ def tree_ensemble(request: Request) -> Kernel | None:
     first_leaf = len(trees.columns) - forest.leaf_count
     tables = *_node_tables(trees, first_leaf), *_vote_tables(ensemble.votes, forest.leaf_count)
     sizes = len(trees.features), forest.tree_count, trees.depth, first_leaf, ensemble.target_count
-    code = request.code("forest.vote")
+    code = request.code("kernels.native.forest.vote")
 
     def predict(x: Array) -> Array | tuple[Array, Array]:
         rows = feature_rows(x)

@@ -148,7 +148,12 @@ class Workspaces:
     """Lends each run a workspace."""
 
     def __init__(self, cache: Cache) -> None:
-        names = "threads.enqueue", "threads.drain", "threads.perform", "threads.serve"
+        names = (
+            "kernels.native.threads.enqueue",
+            "kernels.native.threads.drain",
+            "kernels.native.threads.perform",
+            "kernels.native.threads.serve",
+        )
         *self._queue, self._serve = (linker.address_of(name, cache) for name in names)
 
     @contextmanager

@@ -23,6 +23,8 @@ _Result = TypeVar("_Result")
 # No fast-math: masks hold infinities, and NaN must reach the caller.
 _OPTIONS = {"error_model": "numpy", "boundscheck": False, "_nrt": False}
 
+_ENGINE = "tenserve_engine."
+
 _sources: dict[str, Callable[..., None]] = {}
 
 
@@ -35,10 +37,10 @@ def inlined(function: Callable[_Parameters, _Result]) -> Callable[_Parameters, _
 def routine(function: Callable[_Parameters, None]) -> Callable[_Parameters, None]:
     """A numba function compiled once, on its own, for the types in its annotations.
 
-    Planning launches one by its name, `module.function`, if it takes a job, a task's number,
+    Planning launches one by its dotted path, if it takes a job, a task's number,
     scratch memory and then operands. Other routines call it through the linker.
     """
-    name = f"{function.__module__.rpartition('.')[2]}.{function.__name__}"
+    name = f"{function.__module__.removeprefix(_ENGINE)}.{function.__name__}"
     _sources[name] = function
     signature = _signature(function)
     # numba links what it compiles, though only the linker's copy ever runs.
@@ -58,7 +60,7 @@ def routine(function: Callable[_Parameters, None]) -> Callable[_Parameters, None
 
 
 def compile_routine(name: str) -> linker.Compiled:
-    importlib.import_module(f"{__package__}.{name.partition('.')[0]}")
+    importlib.import_module(_ENGINE + name.rpartition(".")[0])
     source = _sources[name]
     callback = numba.cfunc(_signature(source), **_OPTIONS)(source)
     module = llvm.parse_assembly(callback.inspect_llvm())
