@@ -9,10 +9,10 @@ import numpy as np
 
 from benchmarks.engine.timing import seconds_of
 from tenserve_engine.analysis.shapes import infer_shapes
+from tenserve_engine.device.jit.tracing import Term, Variable, fma, fold, loop, splat, traced
+from tenserve_engine.device.target import LANES
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import Dim, Node, TensorType
-from tenserve_engine.kernels.native.tracing import Term, Variable, fma, fold, loop, splat, traced
-from tenserve_engine.kernels.target import LANES
 from tenserve_engine.ops import BUILT_IN
 
 _CHAINS = 12

@@ -180,7 +180,8 @@ class Runner:
             infer_shapes(graph, operators)
         kernels = None
         if self._compiled and not part.as_is:
-            from tenserve_engine.kernels import selection, workspace
+            from tenserve_engine.device import workspace
+            from tenserve_engine.kernels import selection
 
             passes.lower(graph, operators)
             kernels = KernelShare(

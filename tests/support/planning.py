@@ -7,8 +7,8 @@ from unittest.mock import patch
 import numpy as np
 
 from tenserve_engine import load
-from tenserve_engine.kernels import linker
-from tenserve_engine.kernels.workspace import Workspace
+from tenserve_engine.device import linker
+from tenserve_engine.device.workspace import Workspace
 from tests.support.oracle import assert_same, run_onnxruntime
 
 _VIEWS = {"Reshape", "Transpose", "Unsqueeze", "Squeeze", "Split", "Dimensions"}

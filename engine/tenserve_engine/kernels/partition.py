@@ -1,7 +1,7 @@
 """Cuts work into tasks. No cut changes the order of a sum, so answers do not depend on it."""
 
+from tenserve_engine.device.target import PANEL, TILE_ROWS
 from tenserve_engine.ir.sizes import ceil_divide, round_up
-from tenserve_engine.kernels.target import PANEL, TILE_ROWS
 
 CACHED_ELEMENTS = 2**16
 """The part of a core's L2 cache that one operand's block may take."""

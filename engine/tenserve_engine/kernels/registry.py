@@ -9,10 +9,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeAlias, TypeVar
 
+from tenserve_engine.device import linker
+from tenserve_engine.device.workspace import settled
 from tenserve_engine.ir import Array, Node, Value
-from tenserve_engine.kernels import linker
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.workspace import settled
 from tenserve_engine.storage.cache import Cache
 
 

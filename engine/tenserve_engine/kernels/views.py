@@ -4,12 +4,12 @@ from contextlib import suppress
 
 import numpy as np
 
+from tenserve_engine.device.workspace import current
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.layout import Copier
+from tenserve_engine.kernels.elementwise.copies import Copier
 from tenserve_engine.kernels.registry import Request, kernel
-from tenserve_engine.kernels.workspace import current
 from tenserve_engine.ops.registry import FUSED
 from tenserve_engine.ops.tensor.operands import along
 

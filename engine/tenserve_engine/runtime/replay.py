@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from tenserve_engine.device import tape, workspace
 from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
-from tenserve_engine.kernels import tape, workspace
 from tenserve_engine.ops.budget import memory_limit
 from tenserve_engine.runtime.executor import Run, current_run
 from tenserve_engine.runtime.options import RunOptions

@@ -34,7 +34,7 @@ def cached_attention(batch, tokens, old, *, rotated=0, packed=False, padding=0, 
 )
 def test_attention_over_a_full_cache(batch, tokens, old, form):
     case = cached_attention(batch, tokens, old, **form)
-    assert "kernels.native.attention.attend" in kernels_used(case.model, case.feeds)
+    assert "kernels.attention.native.attend" in kernels_used(case.model, case.feeds)
     assert_kernels_agree(case.model, case.feeds)
 
 
@@ -58,5 +58,7 @@ def test_rotation(shape, rotated, interleaved):
         Case("RotaryEmbedding", [x, positions, *tables], attributes, 1, "com.microsoft"),
         Case("RotaryEmbedding", [x, ints(3), *tables], attributes, 1, "com.microsoft"),
     ):
-        assert kernels_used(case.model, case.feeds) == {"kernels.native.formula.evaluate"}
+        assert kernels_used(case.model, case.feeds) == {
+            "kernels.elementwise.native.formula.evaluate"
+        }
         assert_kernels_agree(case.model, case.feeds)

@@ -96,7 +96,7 @@ TILES = {"generic": None, "avx512": (16, 6, 4), "neon": (4, 6, 4)}
 def test_every_kernel_on_another_cpu(name):
     program = f"""
         import pytest
-        from tenserve_engine.kernels import target
+        from tenserve_engine.device import target
         if tile := {TILES[name]}:
             target.LANES, target.TILE_ROWS, target.TILE_VECTORS = tile
             target.PANEL = tile[0] * tile[2]

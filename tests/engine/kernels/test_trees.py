@@ -16,7 +16,7 @@ ORDERINGS = COMPARISONS[:4]
 def test_forests_of_any_size(trees, depth, targets, rows, aggregate):
     sizes = {"trees": trees, "depth": depth, "targets": targets, "rows": rows}
     case = random_forest(trees, **sizes, modes=ORDERINGS, aggregate_function=aggregate)
-    assert kernels_used(case.model, case.feeds) == {"kernels.native.forest.vote"}
+    assert kernels_used(case.model, case.feeds) == {"kernels.trees.native.vote"}
     assert_kernels_agree(case.model, case.feeds)
 
 

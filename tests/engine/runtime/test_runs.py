@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, RunCancelled, RunOptions, load
+from tenserve_engine.device import tape
 from tenserve_engine.host import cgroup_quotas
-from tenserve_engine.kernels import tape
 from tenserve_engine.runtime import blas
 from tests.support.arrays import normal
 from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime

@@ -1,0 +1,1 @@
+"""Scaled dot-product attention, grouped-query attention and rotary embeddings."""

@@ -1,0 +1,1 @@
+"""Elementwise formulas, strided copies and concatenation."""

@@ -1,0 +1,1 @@
+"""The compiled half of this family. Importing its modules imports numba."""

@@ -1,0 +1,1 @@
+"""Softmax, LayerNorm and RMSNorm."""
