@@ -1,0 +1,1 @@
+"""Texts, images and records to a model's inputs, and its outputs to answers. Knows no HTTP."""

@@ -1,0 +1,135 @@
+"""Reads CSV as spreadsheets save it: with any usual delimiter, and perhaps a title on top."""
+
+import csv
+import io
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import NamedTuple
+
+from tenserve.errors import InvalidRequest
+from tenserve.tasks.cells import DecimalMark, decimal_mark_of, is_number
+from tenserve.tasks.column_names import match_names
+
+# The comma comes last, since files with another delimiter leave it unquoted in their cells.
+_DELIMITERS = "\t;|,"
+_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+_ROWS_SEARCHED = 50
+_ROWS_SAMPLED = 10_000
+_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+
+class Line(NamedTuple):
+    number: int
+    cells: list[str]
+
+
+class CsvFile:
+    """Its table is found by `find_header` or `find_matrix`, and can then be read many times."""
+
+    def __init__(self, data: bytes, encoding: str | None = None) -> None:
+        if data.startswith(_WORKBOOKS):
+            raise InvalidRequest("this is a workbook or an archive; save the sheet as CSV")
+        csv.field_size_limit(2**31 - 1)
+        self._data = data
+        self.encoding = encoding or detect_encoding(data)
+        self.header: list[str] = []
+        self._delimiter = ","
+        self._skipped = 0
+        """The rows above the data."""
+
+    def find_header(self, names: Sequence[str]) -> None:
+        """Take the first row that has the most of `names`, under the delimiter that gives most."""
+        self._find(lambda cells: len(match_names(names, cells)))
+        self._skipped += 1
+
+    def find_matrix(self, width: int | None, *, is_text: bool) -> None:
+        """Take the first row that is no title. It is a header unless it holds numbers."""
+
+        def score(cells: list[str]) -> int:
+            is_row = _filled(cells) > 1 or (len(cells) > 1 and any(map(is_number, cells)))
+            return is_row + (is_row and width in (len(cells), _filled(cells)))
+
+        self._find(score)
+        if self._skipped and any(map(is_number, self.header)):
+            # Without a header, nothing shows that the rows above are not data.
+            self._skipped, self.header = 0, next(self._rows(self._delimiter)).cells
+        counts = [str(index) for index in range(len(self.header))]
+        is_pandas_header = len(counts) > 1 and self.header in (counts, ["", *counts[:-1]])
+        if is_text or is_pandas_header or not any(map(is_number, self.header)):
+            self._skipped += 1
+        else:
+            self.header = [""] * len(self.header)
+
+    def lines(self) -> Iterator[Line]:
+        """The rows of data, each as wide as the header. Empty ones are left out."""
+        width = len(self.header)
+        least = max(
+            (place + 1 for place, name in enumerate(self.header) if name.strip()), default=0
+        )
+        for number, cells in islice(self._rows(self._delimiter), self._skipped, None):
+            if len(cells) != width:
+                if len(cells) < (least or width) or _filled(cells[width:]):
+                    raise InvalidRequest(
+                        f"line {number} has {len(cells)} cells, but the table has {width} columns"
+                    )
+                cells = (cells + [""] * width)[:width]
+            yield Line(number, cells)
+
+    def decimal_mark(self, places: Sequence[int]) -> DecimalMark:
+        """That of the first number in these columns that shows it, as 1,5 does and 1,500 not."""
+        commas = False
+        for line in islice(self.lines(), _ROWS_SAMPLED):
+            for place in places:
+                if mark := decimal_mark_of(line.cells[place]):
+                    return mark
+                commas = commas or "," in line.cells[place]
+        return None if commas or self._delimiter == ";" else "."
+
+    def _find(self, score: Callable[[list[str]], int]) -> None:
+        best = None
+        for delimiter in _DELIMITERS:
+            with suppress(_Malformed):
+                for index, (_, cells) in enumerate(islice(self._rows(delimiter), _ROWS_SEARCHED)):
+                    points = score(cells)
+                    # Where nothing fits, the fullest row is the one to name in the error.
+                    rank = (points, 0 if points else _filled(cells), -index, len(cells) > 1)
+                    if best is None or rank > best:
+                        best = rank
+                        self._delimiter, self._skipped, self.header = delimiter, index, cells
+        if best is None:
+            next(self._rows(","), None)
+            raise InvalidRequest("the CSV is empty")
+
+    def _rows(self, delimiter: str) -> Iterator[Line]:
+        number = 1
+        try:
+            text = io.TextIOWrapper(io.BytesIO(self._data), self.encoding, newline="")
+            if text.read(1) != "\ufeff":
+                text.seek(0)
+            reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
+            for cells in reader:
+                if _filled(cells) and not (number == 1 and re.fullmatch("sep=.?", cells[0])):
+                    yield Line(number, cells)
+                number = reader.line_num + 1
+        except csv.Error as error:
+            raise _Malformed(f"line {number} has a quote out of place: {error}") from None
+        except (UnicodeError, LookupError) as error:
+            raise InvalidRequest(f"the CSV is not {self.encoding:.40} text: {error}") from None
+
+
+class _Malformed(InvalidRequest):
+    pass
+
+
+def detect_encoding(data: bytes) -> str:
+    """One of those in which spreadsheets and editors save text."""
+    from charset_normalizer import from_bytes
+
+    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
+    return match.encoding if match else "utf_8"
+
+
+def _filled(cells: list[str]) -> int:
+    return sum(1 for cell in cells if cell and not cell.isspace())

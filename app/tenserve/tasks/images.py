@@ -1,0 +1,132 @@
+"""Labels for JPEG, PNG and WebP files."""
+
+import io
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+
+from tenserve.errors import InvalidRequest, SetupError, TooLarge
+from tenserve.tasks.architecture import Architecture
+from tenserve.tasks.config import TaskConfig
+from tenserve.tasks.folder import Folder
+from tenserve.tasks.labels import Head, Scored
+from tenserve.tasks.preprocessor import load_preprocessor
+from tenserve.tasks.steps import Step
+from tenserve_engine import Model
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_USUAL_TOP_K = 5
+# Pillow keeps four bytes for a pixel, and turning or converting a picture copies it.
+_BYTES_PER_PIXEL = 8
+
+
+class ImageClassifier:
+    name: ClassVar[str] = "image-classification"
+
+    def __init__(self, model: Model, folder: Folder, config: TaskConfig) -> None:
+        self._preprocess = load_preprocessor(folder)
+        self._head = Head(model, folder, config, rank=2)
+        self._max_pixels = config.max_image_pixels
+        if not takes_images(model):
+            raise SetupError("an image model needs one input, of shape [batch, channels, h, w]")
+        (self._input,) = model.inputs
+        shape = self._input.shape or ()
+        self._channels_last = shape[3] in (1, 3)
+        channels, size = (shape[3], shape[1:3]) if self._channels_last else (shape[1], shape[2:])
+        width, height = self._preprocess.size
+        if any(isinstance(a, int) and a != b for a, b in zip(size, (height, width), strict=True)):
+            raise SetupError(f"pictures become {height} by {width}, but the input is {self._input}")
+        self._mode = "L" if 1 in (channels, Architecture.of(folder).num_channels) else "RGB"
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "image_size": list(self._preprocess.size[::-1]),
+            "max_image_pixels": self._max_pixels,
+            "labels": self._head.labels,
+        }
+
+    def measure(self, files: Sequence[bytes]) -> int:
+        """The bytes that decoding the largest takes. Refuses what their headers show to be bad."""
+        sizes = (self._open(file, index).size for index, file in enumerate(files))
+        return max((width * height for width, height in sizes), default=0) * _BYTES_PER_PIXEL
+
+    def classify(
+        self, files: Sequence[bytes], *, top_k: int | None = None
+    ) -> Iterator[Step[list[Scored]]]:
+        """The labels of each picture, best first."""
+        finish = partial(self._head.best, top_k or _USUAL_TOP_K)
+        for index, file in enumerate(files):
+            yield Step({self._input.name: self._pixels(file, index)}, finish)
+
+    def _pixels(self, file: bytes, index: int) -> np.ndarray:
+        with _decoding(index):
+            image = _converted(_upright(self._open(file, index)), self._mode)
+        pixels = self._preprocess(image)
+        if self._channels_last:
+            pixels = np.moveaxis(pixels, 0, -1)
+        return np.ascontiguousarray(pixels[None], self._input.dtype)
+
+    def _open(self, file: bytes, index: int) -> "Image":
+        """Reads the header alone. `Image.open` would apply a limit that the process shares."""
+        from PIL import JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+
+        readers: dict[str, Callable[[io.BytesIO], Image]] = {
+            "JPEG": JpegImagePlugin.JpegImageFile,
+            "PNG": PngImagePlugin.PngImageFile,
+            "WebP": WebPImagePlugin.WebPImageFile,
+        }
+        if (kind := image_format(file)) is None:
+            raise InvalidRequest(f"image {index} is not a JPEG, PNG or WebP file")
+        with _decoding(index):
+            image = readers[kind](io.BytesIO(file))
+        if image.width * image.height > self._max_pixels:
+            raise TooLarge(
+                f"image {index} has {image.width} by {image.height} pixels, "
+                f"but max_image_pixels is {self._max_pixels}"
+            )
+        return image
+
+
+def takes_images(model: Model) -> bool:
+    return len(model.inputs) == 1 and len(model.inputs[0].shape or ()) == 4
+
+
+def image_format(file: bytes) -> str | None:
+    if file.startswith(b"\xff\xd8\xff"):
+        return "JPEG"
+    if file.startswith(b"\x89PNG\r\n\x1a\n"):
+        return "PNG"
+    return "WebP" if file.startswith(b"RIFF") and file[8:12] == b"WEBP" else None
+
+
+@contextmanager
+def _decoding(index: int) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SyntaxError, EOFError) as error:
+        raise InvalidRequest(f"image {index} is damaged: {error}") from None
+
+
+def _upright(image: "Image") -> "Image":
+    from PIL import ImageOps
+
+    image.load()
+    # Cameras and editors write much broken EXIF, and such a picture is still good.
+    with suppress(Exception):
+        ImageOps.exif_transpose(image, in_place=True)
+    return image
+
+
+def _converted(image: "Image", mode: str) -> "Image":
+    """As in transformers, transparency is dropped and the colour beneath it stays."""
+    if image.mode.startswith("I"):
+        # Pillow would clip 16 bits to 8 rather than scale them.
+        image = image.point(lambda level: level / 256)
+    image.info.pop("transparency", None)
+    return image if image.mode == mode else image.convert(mode)
