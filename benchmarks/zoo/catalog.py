@@ -31,6 +31,11 @@ MODELS = {
     **{f"sklearn-{k}": Recipe("small", "classifier", (k,)) for k in ("pipeline", "gbt", "mlp")},
     **{f"resnet{n}": Recipe("vision", "resnet", (n,), needs_torch=True) for n in (18, 50)},
     "mobilenetv2-random": Recipe("vision", "mobilenet", needs_torch=True),
+    **{
+        f"{source}-{form}": Recipe("quantized", "static", (source, form), needs_torch=True)
+        for source in ("resnet50", "mobilenetv2-random")
+        for form in ("qdq", "qoperator")
+    },
     "vit-base": Recipe("vision", "vit", needs_torch=True),
     "distilgpt2-kv": Recipe("text", "decoder", ("distilbert/distilgpt2", False), needs_torch=True),
     "smollm2-kv": Recipe(

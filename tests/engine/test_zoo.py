@@ -16,10 +16,13 @@ COSTLY_CASES = {"inputs-b8s128"}
 def assert_close(name, actual, expected, label):
     if not isinstance(expected, np.ndarray) or expected.dtype.kind != "f":
         assert_same(actual, expected, rtol=0, atol=TOLERANCE, label=label)
-    elif name == "minilm-int8":
+    elif name.endswith(("int8", "qdq", "qoperator")):
         assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), label
         cosine = np.vdot(actual, expected) / np.linalg.norm(actual) / np.linalg.norm(expected)
         assert cosine >= QUANTIZED_COSINE, label
+        # With random weights, the best classes are all but tied.
+        if name.startswith("resnet"):
+            np.testing.assert_array_equal(actual.argmax(-1), expected.argmax(-1), label)
     else:
         share = FLOAT16_TOLERANCE if name == "minilm-fp16" else TOLERANCE
         assert_same(actual, expected, rtol=0, atol=share * np.abs(expected).max(), label=label)
@@ -31,7 +34,7 @@ def test_agrees_with_onnxruntime_in_every_mode(name):
     cases = read_cases(path.parent)
     cases = {case: cases[case] for case in cases if EVERYTHING or case not in COSTLY_CASES}
     assert len(cases) > 1
-    session = onnxruntime_session(path)
+    session = onnxruntime_session(path, fuses=name.endswith("qoperator"))
     names = [output.name for output in session.get_outputs()]
     answers = {case: session.run(names, feeds) for case, feeds in cases.items()}
     del session

@@ -74,9 +74,11 @@ def case(op_type, inputs, opset=21, outputs=1, domain="", constants=(), **attrib
 microsoft = partial(case, opset=1, domain="com.microsoft")
 
 
-def onnxruntime_session(model):
+def onnxruntime_session(model, fuses=False):
+    """`fuses` is for uint8 times int8 in a quantized file, which only a rewrite makes exact."""
     options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    level = "ORT_ENABLE_EXTENDED" if fuses else "ORT_DISABLE_ALL"
+    options.graph_optimization_level = getattr(onnxruntime.GraphOptimizationLevel, level)
     options.intra_op_num_threads = 1
     options.log_severity_level = 4
     # Otherwise its 8-bit products saturate on AVX2.
@@ -84,8 +86,8 @@ def onnxruntime_session(model):
     return onnxruntime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 
-def run_onnxruntime(model, feeds):
-    session = onnxruntime_session(model)
+def run_onnxruntime(model, feeds, fuses=False):
+    session = onnxruntime_session(model, fuses)
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, dict(feeds)), strict=True))
 
