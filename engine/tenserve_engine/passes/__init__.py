@@ -28,8 +28,14 @@ from tenserve_engine.storage.cache import Cache
 
 def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     """Rewrite the graph in place, leaving every value with its inferred type."""
-    simplifier = partial(simplifications, operators=operators, folding=Folding())
+    folding = Folding()
+    simplifier = partial(simplifications, operators=operators, folding=folding)
     simplify = partial(_sweep, graph, operators, simplifier, infers=True)
+    if quantized.has_groups(graph) and not operators.replaces_built_ins:
+        folding.keeps_quantized_weights = True
+        simplify()
+        _apply(quantized.GROUP_RULES, graph, operators)
+        folding.keeps_quantized_weights = False
     simplify()
     # The other rules read and write standard operators, and must be able to trust them.
     if operators.replaces_built_ins:
@@ -43,7 +49,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     # Large patterns come first, before smaller ones take their parts.
     _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
     _apply(bags.RULES, graph, operators)
-    _apply([*products.RULES, *quantized.rules(cache)], graph, operators)
+    _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
     _apply(formulas.EPILOGUES, graph, operators)
 

@@ -20,9 +20,13 @@ class Folding:
 
     def __init__(self) -> None:
         self._budget = _GROWTH_BUDGET
+        self.keeps_quantized_weights = False
+        """Whether to leave them as they are for now, since a product may take them in 8 bits."""
 
     def __call__(self, edit: Editor) -> Replacement:
         node, operator = edit.root, edit.operators[edit.root]
+        if self.keeps_quantized_weights and _is_quantized_weight(node):
+            return None
         known = [value.elements for value in node.outputs]
         if all(elements is not None and elements.dtype != object for elements in known):
             return [Value.of(elements) for elements in known if elements is not None]
@@ -38,6 +42,11 @@ class Folding:
             return None
         self._budget -= growth
         return [Value.of(result) for result in results]
+
+
+def _is_quantized_weight(node: Node) -> bool:
+    weight = node.operands[0].constant if node.op_type == "DequantizeLinear" else None
+    return weight is not None and weight.ndim > 1
 
 
 def _computed(node: Node, operator: Operator, limit: int) -> list[Array] | None:

@@ -1,6 +1,5 @@
 """Gathers neighbouring elementwise operators into formulas, which make one pass over memory."""
 
-import math
 from itertools import zip_longest
 from typing import Any
 
@@ -16,7 +15,8 @@ from tenserve_engine.ops.fused.formula import (
 )
 from tenserve_engine.passes.patterns import fused, ops
 from tenserve_engine.passes.products import any_product, changed
-from tenserve_engine.passes.queries import input_of, is_float32, number, producer_of
+from tenserve_engine.passes.quantized.grids import clip_bounds, dequantize, grid_of, quantize
+from tenserve_engine.passes.queries import is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 
@@ -64,13 +64,9 @@ def _fits_within(part: Value, whole: Value) -> bool:
 def clip_to_formula(edit: Editor, x: Value) -> Replacement:
     if not is_float32(x):
         return None
-    result, bounds = edit.result, []
-    for position, name, default in (1, "min", -math.inf), (2, "max", math.inf):
-        given = input_of(result, position)
-        bound = number(given) if given else edit.attributes(result).get(name)
-        if (given and bound is None) or (bound is not None and math.isnan(bound)):
-            return None
-        bounds.append(default if bound is None else bound)
+    bounds = clip_bounds(edit, edit.result)
+    if bounds is None:
+        return None
     return _unary(edit, x, ("Clamp", {"low": bounds[0], "high": bounds[1]}))
 
 
@@ -82,30 +78,17 @@ def square_to_product(edit: Editor, x: Value, power: Value) -> Replacement:
     return square if power.constant == 2 else edit.add("Mul", square, x)
 
 
-@rule(lambda x: ops.DequantizeLinear(ops.QuantizeLinear(x).named("levels")))
+@rule(lambda x: dequantize(quantize(x).named("levels")))
 def requantization_to_formula(edit: Editor, x: Value, levels: Value) -> Replacement:
-    """Quantizing and at once dequantizing only rounds, so the products around it stay in floats."""
-    result = edit.result
-    grid, kind = _grid(levels), levels.dtype
-    if grid is None or grid != _grid(result) or not is_float32(x, result):
-        return None
-    if kind is None or kind.kind not in "iu" or edit.attributes(levels).get("precision"):
+    """Quantizing and at once dequantizing only rounds, so its neighbours stay in floats."""
+    grid, kind = grid_of(levels), levels.dtype
+    if grid is None or grid != grid_of(edit.result) or kind is None or kind.kind not in "iu":
         return None
     step, zero = grid
     limits = np.array([np.iinfo(kind).min - zero, np.iinfo(kind).max - zero], np.float32)
     low, high = (limits * np.float32(step)).tolist()
-    return _unary(edit, x, ("RoundToStep", {"step": step}), ("Clamp", {"low": low, "high": high}))
-
-
-def _grid(value: Value) -> tuple[float, int] | None:
-    step, zero = number(input_of(value, 1)), input_of(value, 2)
-    if step is None or not 0 < step < math.inf:
-        return None
-    if zero is None:
-        return step, 0
-    if zero.constant is None or zero.constant.size != 1 or zero.constant.dtype.kind not in "iu":
-        return None
-    return step, int(zero.constant.item())
+    rounding = "RoundToStep", {"step": step, "low": low}
+    return _unary(edit, x, rounding, ("Clamp", {"low": low, "high": high}))
 
 
 @rule(lambda: fused.Formula())

@@ -1,23 +1,31 @@
 """Turns products with weights into the fused operators, which then absorb what follows them."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from tenserve_engine.ir import Array, Value
+from tenserve_engine.ops.fused import quantized
 from tenserve_engine.passes.patterns import Pattern, fused, ops
 from tenserve_engine.passes.queries import (
     along_axis,
     input_of,
     is_float32,
     may_equal,
-    number,
     producer_of,
 )
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
 
 # The position of each fused product's bias. Its residual comes next.
-_BIAS = {"Linear": 2, "IntegerLinear": 5, "BlockLinear": 4, "Conv": 2, "ConvTranspose": 2}
+_BIAS = {
+    "Linear": 2,
+    "BlockLinear": 4,
+    "Conv": 2,
+    "ConvTranspose": 2,
+    "IntegerLinear": quantized.BIAS,
+    "IntegerConv": quantized.BIAS,
+}
 
 
 def any_product() -> Pattern:
@@ -27,7 +35,7 @@ def any_product() -> Pattern:
 def changed(edit: Editor, product: Value, inputs: dict[int, Value], **attributes: Any) -> Value:
     """A copy of a fused product with some inputs and attributes replaced."""
     node = producer_of(product)
-    positions = range(_BIAS[node.op_type] + 2)
+    positions = range(max([len(node.inputs) - 1, *inputs]) + 1)
     operands = (inputs.get(position) or input_of(product, position) for position in positions)
     return edit.fuse(node.op_type, *operands, **node.attributes | attributes)
 
@@ -153,7 +161,14 @@ def skip_flattening(edit: Editor, x: Value, rows: Value, product: Value) -> Repl
     return changed(edit, product, {0: x})
 
 
-@rule(lambda x: fused.Conv(ops.Pad(x).named("padded")))
+def _fill_of(value: Value | None) -> float:
+    """A constant's one number. It is 0 if left out, and NaN, which equals nothing, if unknown."""
+    if value is None:
+        return 0
+    return math.nan if value.constant is None or value.constant.size != 1 else value.constant.item()
+
+
+@rule(lambda x: fused.any_of("Conv", "IntegerConv")(ops.Pad(x).named("padded")))
 def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
     result, rank = edit.result, x.rank
     padding, own = edit.attributes(padded), edit.attributes(result)
@@ -162,7 +177,8 @@ def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
     if pads is None or not rank or len(pads) != 2 * rank or input_of(padded, 3):
         return None
     before, after = np.reshape(pads, (2, rank))
-    if padding["mode"] != "constant" or padding.get("value") or (value and number(value) != 0):
+    zero = input_of(result, quantized.X_ZERO) if edit.root.op_type == "IntegerConv" else None
+    if padding["mode"] != "constant" or padding.get("value") or _fill_of(value) != _fill_of(zero):
         return None
     if min(pads) < 0 or before[:2].any() or after[:2].any():
         return None

@@ -3,6 +3,7 @@
 import numpy as np
 
 from tenserve_engine.ops.fused.formula import Formula, Operation
+from tenserve_engine.ops.fused.quantized import Addition, Levels, Term
 from tenserve_engine.ops.registry import FUSED, MICROSOFT, ML
 from tests.support.arrays import normal
 from tests.support.oracle import Case, microsoft
@@ -46,6 +47,12 @@ NIBBLES = {"K": 16, "N": 2, "bits": 4, "block_size": 16}
 SVM = {"kernel_type": "RBF", "kernel_params": (0.5, 0.0, 3.0), "support_vectors": numbers(8)}
 SVM |= {"coefficients": numbers(2), "rho": numbers(1)}
 
+IMAGES, FILTERS, MATRIX = BYTES.reshape(3, 4, 2, 2), BYTES[0, :2, :, None, None], BYTES[0]
+TERM, LEVELS = Term(0.5, 100), Levels(128)
+ADDITION = Addition(TERM, TERM, LEVELS)
+ADDING = {"levels": LEVELS, "addition": ADDITION}
+REQUANTIZING = ZERO, None, None, np.float32([0.002]), np.int32([9])
+
 SAMPLES = [
     Case("GroupNormalization", [normal(3, 4, 2), normal(2), normal(2)], {"num_groups": 2}, 18),
     Case("Mish", [X]),
@@ -76,10 +83,17 @@ SAMPLES = [
     fused("Attention", HEADS, HEADS[:, :1], HEADS[:, :1], normal(4, 4), scale=0.5, group=2),
     fused("BlockLinear", TOKENS, BYTES[0].reshape(2, 1, 8), normal(2), **NIBBLES),
     fused("Formula", X, normal(3, 1), formula=Formula(2, (Operation("Mul", (0, 1)),))),
+    fused("IntegerConv", IMAGES, FILTERS, ZERO, ZERO, SCALE, SCALE, None, normal(3, 2, 2, 2)),
+    fused("IntegerLinear", BYTES, MATRIX, BYTES[..., :1], None, normal(3, 4, 1), SCALE),
     fused("Linear", TOKENS, normal(16, 2), normal(2), normal(3, 2, 2)),
     fused("Linear", X, normal(4, 2), None, normal(2, 3, 2)),
+    fused("Lookup", BYTES, np.arange(256, dtype=np.uint8)[::-1]),
     fused("Narrow", X),
     fused("Normalize", TOKENS, normal(16), normal(16), epsilon=1e-5, centered=True),
+    fused("QuantizedAdd", BYTES, BYTES[:, :1], addition=ADDITION),
+    fused("QuantizedAveragePool", IMAGES, term=TERM, levels=LEVELS),
+    fused("QuantizedConv", IMAGES, FILTERS, *REQUANTIZING, IMAGES[:, :2], **ADDING),
+    fused("QuantizedLinear", BYTES, MATRIX, *REQUANTIZING, BYTES, **ADDING),
     ml("CategoryMapper", np.array([1, 2, 5]), cats_int64s=(1, 2), cats_strings=("a", "b")),
     ml("LabelEncoder", np.array([1, 0, 5]), classes_strings=("a", "b")),
     ml("OneHotEncoder", np.array([[1, 2], [5, 1]]), cats_int64s=(1, 2)),

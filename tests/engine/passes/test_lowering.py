@@ -58,7 +58,7 @@ def test_quantized_convolution(nodes, result, level, mode):
         xz=np.uint8(120),
         wz=np.uint8(60),
     )
-    assert "Conv" in planned_operators(model)
+    assert planned_operators(model) in (["IntegerConv"], ["QuantizedConv"])
     feeds = {"x": rng.integers(0, 256, (2, 4, 6, 6), np.uint8)}
     actual, expected = load(model, **mode).run(feeds)["y"], run_onnxruntime(model, feeds)["y"]
     assert actual.dtype == expected.dtype

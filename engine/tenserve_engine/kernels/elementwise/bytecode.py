@@ -31,7 +31,7 @@ _UNARY: dict[str, Callable[[Mapping[str, Any]], _Instruction]] = {
     "Neg": lambda _: _Instruction(Opcode.SCALE, -1.0),
     "Reciprocal": lambda _: _Instruction(Opcode.DIVIDE_INTO, 1.0),
     "Relu": lambda _: _Instruction(Opcode.CLAMP, 0.0, math.inf),
-    "RoundToStep": lambda a: _Instruction(Opcode.ROUND_TO_STEP, a["step"]),
+    "RoundToStep": lambda a: _Instruction(Opcode.ROUND_TO_STEP, a["step"], a["low"]),
     "Sigmoid": lambda _: _Instruction(Opcode.SIGMOID),
     "Sqrt": lambda _: _Instruction(Opcode.SQRT),
     "Swish": lambda a: _Instruction(Opcode.SWISH, a["alpha"]),

@@ -22,7 +22,10 @@ MAX_OPERATIONS = 16
 
 _OWN_OPERATIONS: dict[str, Callable[..., Array]] = {
     "Clamp": lambda x, low, high: x.clip(np.float32(low), np.float32(high)),
-    "RoundToStep": lambda x, step: np.rint(x / np.float32(step)) * np.float32(step),
+    # As in QuantizeLinear, NaN becomes the lowest level.
+    "RoundToStep": lambda x, step, low: np.fmax(
+        np.rint(x / np.float32(step)) * np.float32(step), np.float32(low)
+    ),
 }
 
 

@@ -2,16 +2,12 @@
 
 from typing import Any
 
-import numpy as np
-
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
-from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops.batch_rules import leading_axes
 from tenserve_engine.ops.fused.formula import Formula
 from tenserve_engine.ops.microsoft.block_quantized import MatMulNBits
 from tenserve_engine.ops.nn.convolution import Conv, ConvTranspose
-from tenserve_engine.ops.nn.quantized.products import matmul_integer
 from tenserve_engine.ops.registry import BUILT_IN, FUSED, NEWEST, ShapeRule, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype
 from tenserve_engine.ops.site import Site
@@ -53,27 +49,6 @@ def linear(
 ) -> Array:
     check_depth(x, len(weight))
     y = x @ weight if x.ndim == 2 else matmul(x, weight)
-    if bias is not None:
-        y += bias
-    return finish(y, residual, activation)
-
-
-@op("IntegerLinear", domain=FUSED, shape=_linear_shape(6), dtype=lambda _: FLOAT32)
-def integer_linear(
-    x: Array,
-    weight: Array,
-    x_zero: Array | None,
-    weight_zero: Array | None,
-    scale: Array,
-    bias: Array | None = None,
-    residual: Array | None = None,
-    /,
-    *,
-    activation: Formula | None = None,
-) -> Array:
-    """`x_zero` is one number; `scale` and `weight_zero` are one, or one for each column."""
-    y = matmul_integer(x, weight, x_zero, weight_zero).astype(np.float32)
-    y *= scale
     if bias is not None:
         y += bias
     return finish(y, residual, activation)

@@ -47,6 +47,12 @@ def _hard_sigmoid(a: Term, slope: Term, shift: Term) -> Term:
     return maths.clamp(fma(a, slope, shift), 0.0, 1.0)
 
 
+def _round_to_step(a: Term, step: Term, low: Term) -> Term:
+    """NaN becomes `low`."""
+    rounded = maths.round_half_even(a / step) * step
+    return where(rounded > low, rounded, low)
+
+
 _MEANINGS: dict[Opcode, Callable[[Term, Term, Term, Term], Term]] = {
     Opcode.ADD: lambda a, b, c, d: a + b,
     Opcode.SUBTRACT: lambda a, b, c, d: a - b,
@@ -72,7 +78,7 @@ _MEANINGS: dict[Opcode, Callable[[Term, Term, Term, Term], Term]] = {
     Opcode.SWISH: lambda a, b, c, d: maths.sigmoid(a * c, a),
     Opcode.GELU: lambda a, b, c, d: maths.gelu(a, "none"),
     Opcode.GELU_TANH: lambda a, b, c, d: maths.gelu(a, "tanh"),
-    Opcode.ROUND_TO_STEP: lambda a, b, c, d: maths.round_half_even(a / c) * c,
+    Opcode.ROUND_TO_STEP: lambda a, b, c, d: _round_to_step(a, c, d),
 }
 
 # These wait on their own results, so more vectors are kept in flight.

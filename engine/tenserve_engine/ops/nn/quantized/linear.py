@@ -39,6 +39,9 @@ def round_to(dtype: DType, steps: Array, zero_point: Array | None, saturate: boo
         steps += offset
     if saturate or dtypes.is_integer(dtype):
         steps.clip(*limits_of(dtype), out=steps)
+    if dtypes.is_integer(dtype):
+        # The standard is silent on NaN. ONNX Runtime gives it the lowest level.
+        np.fmax(steps, limits_of(dtype)[0], out=steps)
     return steps.astype(dtype)
 
 
