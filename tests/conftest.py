@@ -1,3 +1,4 @@
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -10,6 +11,15 @@ from tests.support.arrays import reseed
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 # Compiled kernels are shared between test runs, but never with the user's own cache.
 os.environ.setdefault("TENSERVE_CACHE_DIR", str(Path(tempfile.gettempdir(), "tenserve-test-cache")))
+
+
+class _FailOnRecord(logging.Handler):
+    def emit(self, record):
+        pytest.fail(self.format(record))
+
+
+# In use, a fusion or kernel that crashes is logged and its node runs in numpy. No test may do that.
+logging.getLogger("tenserve_engine.passes.attempts").addHandler(_FailOnRecord())
 
 
 # A test's random data must not depend on which tests ran before it.

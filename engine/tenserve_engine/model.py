@@ -3,33 +3,30 @@
 import weakref
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import cached_property
 from os import PathLike
 from typing import Any, TypeAlias
 
 from tenserve_engine.analysis.batching import Batching, prove_batching
 from tenserve_engine.analysis.type_check import check_types
-from tenserve_engine.errors import EngineError, InputError, LoadError, UnsupportedOperators
+from tenserve_engine.compile.pipeline import CompileOptions
+from tenserve_engine.errors import EngineError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
+from tenserve_engine.host import available_threads
 from tenserve_engine.inspection.examples import example_inputs
 from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import Nodes, Reporter
-from tenserve_engine.ir import Graph, Source
-from tenserve_engine.ops import Registry
+from tenserve_engine.ir import Graph
 from tenserve_engine.ops.validation import resolve_operators
 from tenserve_engine.runner import Runner
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
-from tenserve_engine.signature.admit import admit
-from tenserve_engine.signature.binding import frontier, resolve_call
-from tenserve_engine.signature.catalog import Catalog
-from tenserve_engine.signature.names import Names, declared_spec
+from tenserve_engine.signature.binding import frontier
+from tenserve_engine.signature.names import declared_spec
 from tenserve_engine.signature.specs import ValueSpec
 from tenserve_engine.storage.cache import Cache
-from tenserve_engine.storage.residency import Memory, memory_of
+from tenserve_engine.storage.residency import Memory
 
 ModelFile: TypeAlias = str | PathLike[str] | bytes | bytearray | memoryview
-
-_REMEMBERED_CALLS = 64
 
 
 class Model:
@@ -38,18 +35,19 @@ class Model:
     Values are numpy arrays. A sequence is a list, a map a dict and an absent optional None.
     """
 
-    def __init__(
-        self, source: Source, operators: Registry, catalog: Catalog, runner: Runner
-    ) -> None:
-        self._source = source
-        self._operators = operators
-        self._catalog = catalog
-        self._runner = runner
-        self._closed = False
-        self._names = Names(source, catalog)
-        self._resolve = lru_cache(_REMEMBERED_CALLS)(partial(resolve_call, self._names))
+    def __init__(self, runner: Runner) -> None:
+        self._open_runner: Runner | None = runner
+
+    @property
+    def _runner(self) -> Runner:
+        """All that the model holds. A call takes it once, so that `close` cannot disturb it."""
+        if (runner := self._open_runner) is None:
+            raise EngineError("the model is closed")
+        return runner
 
     def __repr__(self) -> str:
+        if self._open_runner is None:
+            return "<Model, closed>"
         inputs, outputs = (
             ", ".join(f"{spec.name}: {spec}" for spec in specs)
             for specs in (self.inputs, self.outputs)
@@ -59,42 +57,56 @@ class Model:
     @cached_property
     def inputs(self) -> tuple[ValueSpec, ...]:
         """The inputs, in the file's order."""
-        return tuple(map(self._names.spec, self._source.graph.inputs))
+        names = self._runner.names
+        return tuple(map(names.spec, names.graph.inputs))
+
+    @cached_property
+    def defaults(self) -> tuple[ValueSpec, ...]:
+        """The inputs that the file gives a default for, and that a run may therefore leave out."""
+        runner = self._runner
+        values = (v for v in runner.source.defaults if not runner.names.is_read_by_subgraph(v))
+        return tuple(map(runner.names.input_spec, values))
 
     @cached_property
     def outputs(self) -> tuple[ValueSpec, ...]:
         """The outputs, as the file declares them, completed by analysis where it says nothing."""
-        return tuple(map(self._names.spec, dict.fromkeys(self._source.graph.outputs)))
+        runner = self._runner
+        return tuple(map(runner.names.spec, runner.whole.outputs))
 
     @cached_property
     def metadata(self) -> Metadata:
         """The file's format, opsets and properties, and counts of its parameters and operators."""
-        return Metadata.of(self._source)
+        return Metadata.of(self._runner.source)
 
     @cached_property
     def nodes(self) -> Nodes:
         """The file's operators, values and constants, subgraphs included, indexed by id."""
-        return Nodes(Reporter(self._catalog, self._runner.planned_nodes))
+        runner = self._runner
+        return Nodes(Reporter(runner.catalog, runner.planned_steps))
 
     @cached_property
     def batching(self) -> Batching:
         """Whether runs may be joined without changing an answer, why, and along which axes."""
-        return prove_batching(self._source.graph, self._operators)
+        runner = self._runner
+        return prove_batching(runner.source.graph, runner.operators)
 
     def spec(self, name: str) -> ValueSpec:
         """The type of any value or constant that `run` can return."""
-        return self._names.spec(self._names.find(name))
+        names = self._runner.names
+        return names.spec(names.find(name))
 
     def example_inputs(self, dims: Mapping[str, int] | None = None) -> dict[str, Any]:
         """Made-up inputs, the same on every call, that most models will accept.
 
         `dims` sets open dimensions by name. One that has no name goes by `input:axis`.
         """
-        return example_inputs(self._catalog, self.inputs, dims or {})
+        runner = self._runner
+        return example_inputs(runner.catalog, self.inputs, dims or {})
 
     def prepare(self) -> None:
         """Optimize, compile and pack now, not on the first run."""
-        self._runner.prepare()
+        runner = self._runner
+        runner.program(runner.whole)
 
     def run(
         self,
@@ -112,17 +124,11 @@ class Model:
 
         Raises `InputError` if the inputs are at fault, and `RunCancelled` as `options` directs.
         """
-        if not isinstance(inputs, (dict, Mapping)):
-            raise InputError(f"inputs must be a dict by name, but got {type(inputs).__name__}")
-        if isinstance(outputs, str):
-            raise InputError(f"outputs must be a list of names, such as [{outputs!r}]")
-        if self._closed:
-            raise EngineError("the model is closed")
-        call = self._resolve(tuple(inputs), () if outputs is None else tuple(outputs))
-        given = {}
-        for name, value, spec in call.given:
-            given[value] = admit(spec, inputs.get(name))
-        result = self._runner.run(given, call.wanted, options)
+        runner = self._runner
+        call = runner.bind(inputs, outputs, options is not None and options.trace_nan, True)
+        assert call is not None
+        values = [admit(inputs.get(name)) for name, admit in call.admitters]
+        result = call.program.run(values, options, call.plan, runner.catalog.id_of)
         for name in call.reordered:
             result[name] = result.pop(name)
         return result
@@ -135,20 +141,21 @@ class Model:
         It is quick and never builds a program: if the run would have to, the answer is None.
         Raises `InputError` if `run` would refuse the inputs' names, types or shapes.
         """
-        call = self._resolve(tuple(inputs), () if outputs is None else tuple(outputs))
-        given = {value: admit(spec, inputs.get(name)) for name, value, spec in call.given}
-        return self._runner.estimate(given, call.wanted)
+        call = self._runner.bind(inputs, outputs, unfused=False, builds=False)
+        return None if call is None else call.program.estimate(call.plan)
 
     def memory(self) -> Memory:
         """The bytes that the model holds between runs: its weights, and all made from them."""
-        weights = [value.constant for value in self._source.graph.constants]
-        return memory_of([x for x in weights if x is not None] + self._runner.arrays())
+        runner = self._open_runner
+        return Memory(0, 0) if runner is None else runner.memory()
 
     def close(self) -> None:
-        """Let go of the weights and programs now. Runs in progress finish; new ones raise."""
-        self._closed = True
-        self._runner.close()
-        _release_weights(self._source.graph)
+        """Let go of the file, the weights and the programs, once the runs in progress have ended.
+
+        Later runs raise `EngineError`. Closing twice does no harm.
+        """
+        self._open_runner = None
+        self.__dict__.pop("nodes", None)
 
     def partial_run(
         self, inputs: Mapping[str, Any], *, options: RunOptions | None = None
@@ -158,7 +165,8 @@ class Model:
         The result holds the outputs that were reached and the values that the rest of the model
         needs, so `run(result | other_inputs)` finishes the work without repeating any.
         """
-        reachable = frontier(self._names, inputs)
+        runner = self._runner
+        reachable = frontier(runner.names, inputs)
         return self.run(inputs, outputs=reachable, options=options) if reachable else RunResult()
 
     def save(
@@ -175,7 +183,8 @@ class Model:
         """
         from tenserve_engine.formats.rten.writer import write_rten
 
-        write_rten(self._source, self._operators, path, version=version, metadata=metadata)
+        runner = self._runner
+        write_rten(runner.source, runner.operators, path, version=version, metadata=metadata)
 
 
 def load(
@@ -214,27 +223,22 @@ def load(
     source = read_model(_checked(model), cache if snapshot else None)
     operators = resolve_operators(source.graph, allowed_ops, custom_ops)
     check_types(source.graph, operators)
-    catalog = Catalog(source.graph, operators)
-    runner = Runner(
-        source.graph,
-        operators,
-        threads=threads,
-        optimize=optimize,
-        kernels=kernels,
-        cache=cache,
-        node_id=catalog.id_of,
-    )
-    weakref.finalize(runner, _release_weights, source.graph)
-    return Model(source, operators, catalog, runner)
+    threads = threads or available_threads()
+    options = CompileOptions(threads=threads, cache=cache, optimize=optimize, kernels=kernels)
+    runner = Runner(source, operators, options)
+    weakref.finalize(runner, _release_weights, source.graph).atexit = False
+    return Model(runner)
 
 
 def _release_weights(graph: Graph) -> None:
-    """Nodes and values form cycles, so the file would stay mapped until a full collection."""
+    """Branches that passes removed wait for a collection, and still lead to the file's nodes."""
     for value in graph.constants:
         value.constant = None
     for node in graph.nodes:
         for subgraph in node.subgraphs.values():
             _release_weights(subgraph)
+        node.attributes.clear()
+    graph.unlink()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

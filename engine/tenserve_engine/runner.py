@@ -1,211 +1,170 @@
-"""Runs one model's graph, or any part of it."""
+"""Keeps one model's programs, and finds the one for each call."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
-from contextvars import copy_context
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenserve_engine import passes
-from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
-from tenserve_engine.compile import shared_dims as ties
-from tenserve_engine.compile.planner import Planner
-from tenserve_engine.compile.shared_dims import Tie
-from tenserve_engine.compile.workload import KernelShare, Workload
-from tenserve_engine.errors import OutOfMemory
-from tenserve_engine.host import available_threads
-from tenserve_engine.ir import Array, Graph, Node, Value
+from tenserve_engine.compile.pipeline import CompileOptions, compile_program, prune_program
+from tenserve_engine.errors import InputError
+from tenserve_engine.ir import Node, Source, Value
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
-from tenserve_engine.ops.budget import memory_limit
-from tenserve_engine.runtime import blas
-from tenserve_engine.runtime.executor import Observer, Run, Settle, current_run
-from tenserve_engine.runtime.footprint import Footprint
-from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
-from tenserve_engine.runtime.reports import NanTracer, Profiler
-from tenserve_engine.runtime.shape_cache import Plans
-from tenserve_engine.storage.cache import Cache
+from tenserve_engine.runtime.program import Program, shapes_of
+from tenserve_engine.runtime.shape_cache import Plan
+from tenserve_engine.runtime.steps import Step
+from tenserve_engine.signature.admit import admit, admitter
+from tenserve_engine.signature.binding import Binding, bind_names, stand_ins
+from tenserve_engine.signature.catalog import Catalog
+from tenserve_engine.signature.names import Names
+from tenserve_engine.storage.residency import Memory, memory_of
 
-_DEFAULT_OPTIONS = RunOptions()
-_MOST_PARTS = 8
+_MOST_PROGRAMS = 8
+_MOST_PRUNED_PROGRAMS = 64
+_MOST_BINDINGS = 64
+_MOST_CALLS = 512
+_ARRAYS = np.ndarray, np.generic
 
 
-class _Part(NamedTuple):
+class ProgramKey(NamedTuple):
+    """A part of the file's graph, and how it is compiled."""
+
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...]
-    as_is: bool = False
-    """The file's own nodes must run, unfused."""
-    is_tied: bool = True
-    """Dimensions of one name are taken to be equal."""
+    options: CompileOptions
 
 
-class _Prepared(NamedTuple):
-    plans: Plans
-    ties: Sequence[Tie]
-    needs_blas: bool
-    """Without much for BLAS to do, its idle threads would only spin on the kernels' cores."""
+@dataclass(frozen=True, slots=True)
+class BoundCall:
+    """All that a run needs to know of a call's names, types and shapes, which have been checked."""
+
+    program: Program
+    plan: Plan
+    admitters: tuple[tuple[str, Callable[[Any], Any]], ...]
+    """For each of the program's inputs: the caller's name for it, and what admits its value."""
+    reordered: tuple[str, ...]
+    """The outputs in the caller's order, if that is not the program's."""
 
 
 class Runner:
-    def __init__(
-        self,
-        graph: Graph,
-        operators: Registry,
-        *,
-        threads: int | None,
-        optimize: bool,
-        kernels: bool | None,
-        cache: Cache,
-        node_id: Callable[[Node], int],
-    ) -> None:
-        self._graph, self._operators, self._cache, self._node_id = graph, operators, cache, node_id
-        self._threads = threads or available_threads()
-        self._optimize = optimize
-        self._workload = Workload(graph)
-        self._compiled = self._workload.is_worth_compiling if kernels is None else kernels
-        self._lend: Callable[[int], AbstractContextManager[Settle]] | None = None
-        self._whole = _Part(tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)))
-        self._parts: dict[_Part, _Prepared] = {}
+    """A model's file and operators, and the programs that have been compiled from them.
+
+    Ordinary calls share one program, pruned for those that want only some outputs. A call that
+    gives or wants an inner value has a program of its own, of which a few are kept.
+    """
+
+    def __init__(self, source: Source, operators: Registry, options: CompileOptions) -> None:
+        self.source, self.operators, self.options = source, operators, options
+        self.catalog = Catalog(source.graph, operators)
+        self.names = Names(source, self.catalog)
+        self.bind_names = lru_cache(_MOST_BINDINGS)(partial(bind_names, self.names))
+        graph = source.graph
+        self.whole = ProgramKey(tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), options)
+        self._programs: dict[ProgramKey, Program] = {}
+        self._prune = lru_cache(_MOST_PRUNED_PROGRAMS)(prune_program)
+        self._calls: dict[tuple[Any, ...], BoundCall] = {}
         self._lock = threading.Lock()
 
-    def prepare(self) -> None:
-        """Optimize, compile and pack for an ordinary run."""
-        self._prepared(self._whole)
+    def program(self, key: ProgramKey) -> Program:
+        """The program for a part of the graph, compiled now if it is not kept."""
+        if program := self._programs.get(key):
+            return program
+        with self._lock:
+            if key not in self._programs:
+                self._make_room()
+                graph = self.source.graph.extract(key.inputs, key.outputs)
+                for twin, value in zip(graph.inputs, key.inputs, strict=True):
+                    twin.type = self.source.defaults.get(value) or value.type
+                self._programs[key] = compile_program(graph, self.operators, key.options)
+            return self._programs[key]
 
-    def planned_nodes(self) -> Iterable[Node]:
-        """The nodes of an ordinary run, subgraphs included; `origins` leads back to the file."""
-        return self._prepared(self._whole).plans.program.nodes
+    def planned_steps(self) -> Iterator[Step]:
+        """The steps of an ordinary run, those of subgraphs included."""
+        return self.program(self.whole).block.all_steps()
 
-    def run(
-        self, given: Mapping[Value, Any], wanted: Mapping[str, Value], options: RunOptions | None
-    ) -> RunResult:
-        """Compute `wanted` from admitted values, which must be enough for it."""
-        options = options or _DEFAULT_OPTIONS
-        part = _Part(tuple(given), tuple(wanted.values()), options.trace_nan)
-        inputs = list(given.values())
-        plans, assumed, needs_blas = self._prepared(part)
-        if assumed and not ties.hold(assumed, inputs):
-            plans, _, needs_blas = self._prepared(part._replace(is_tied=False))
-        threads = min(options.threads or self._threads, self._threads)
-        # Setting BLAS's threads takes longer than a run too small for it to use several.
-        limits_blas = not self._workload.is_serial(sum([getattr(x, "size", 1) for x in inputs]))
-        if limits_blas:
-            blas.enter(threads if needs_blas else 1)
-        try:
-            if self._lend is None:
-                return copy_context().run(self._run, plans, inputs, wanted, options, None)
-            with self._lend(threads) as settle:
-                return copy_context().run(self._run, plans, inputs, wanted, options, settle)
-        finally:
-            if limits_blas:
-                blas.leave()
+    def planned_nodes(self) -> list[Node]:
+        """The nodes of an ordinary run; their `origins` lead back to the file."""
+        return [step.node for step in self.planned_steps()]
 
-    def estimate(self, given: Mapping[Value, Any], wanted: Mapping[str, Value]) -> Estimate | None:
-        """What a run would need, unless its program is yet to be built."""
-        part, inputs = _Part(tuple(given), tuple(wanted.values())), list(given.values())
-        prepared = self._parts.get(part)
-        if prepared and not ties.hold(prepared.ties, inputs):
-            prepared = self._parts.get(part._replace(is_tied=False))
-        if prepared is None:
+    def bind(
+        self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, unfused: bool, builds: bool
+    ) -> BoundCall | None:
+        """The call's program and plan, found in one lookup if such a call has been seen.
+
+        With `unfused`, the file's own nodes run. Without `builds`, nothing is compiled, and the
+        answer is None if something would have to be.
+        """
+        if type(inputs) is not dict and not isinstance(inputs, Mapping):
+            raise InputError(f"inputs must be a dict by name, but got {type(inputs).__name__}")
+        if isinstance(outputs, str):
+            raise InputError(f"outputs must be a list of names, such as [{outputs!r}]")
+        outputs = () if outputs is None else tuple(outputs)
+        key: list[Any] = [outputs, unfused]
+        for name, x in inputs.items():
+            key += (name, type(x), x.dtype, x.shape) if isinstance(x, _ARRAYS) else (name, type(x))
+        call = self._calls.get(tuple(key))
+        if call is None and (call := self._bind_anew(inputs, outputs, unfused, builds)):
+            if len(self._calls) >= _MOST_CALLS:
+                self._calls.clear()
+            self._calls[tuple(key)] = call
+        return call
+
+    def memory(self) -> Memory:
+        programs = list(self._programs.values())
+        arrays = [*self.source.graph.arrays(), *self.options.cache.arrays_in_use()]
+        held = memory_of(arrays + [x for program in programs for x in program.constants()])
+        return held._replace(private=held.private + sum(p.plans.nbytes for p in programs))
+
+    def _bind_anew(
+        self, inputs: Mapping[str, Any], outputs: tuple[str, ...], unfused: bool, builds: bool
+    ) -> BoundCall | None:
+        binding = self.bind_names(tuple(inputs), outputs)
+        given = {
+            value: admit(spec, inputs.get(value.name)) for value, spec in binding.given.items()
+        }
+        key = self._key_for(binding, unfused)
+        absent = stand_ins(key.inputs, given)
+        shapes = shapes_of([given.get(value, absent.get(value)) for value in key.inputs])
+        program = self._accepting(key, shapes, builds)
+        if program is None:
             return None
-        is_serial = self._workload.is_serial(sum([getattr(x, "size", 1) for x in inputs]))
-        threads = 1 if is_serial and not self._compiled else self._threads
-        return Estimate(*prepared.plans.estimate(inputs), threads)
+        if binding.wanted != key.outputs:
+            program = self._prune(program, tuple(value.name for value in binding.wanted))
+        admitters: dict[Value, Callable[[Any], Any]]
+        admitters = {value: partial(_constant, x) for value, x in absent.items()} | {
+            value: admitter(spec, inputs.get(value.name)) for value, spec in binding.given.items()
+        }
+        ordered = tuple((value.name, admitters[value]) for value in key.inputs)
+        return BoundCall(program, program.plan_for(shapes), ordered, binding.reordered)
 
-    def arrays(self) -> list[Array]:
-        """The constants of every program, and the weights that its kernels have packed."""
-        frames = [prepared.plans.program.frame for prepared in list(self._parts.values())]
-        constants = [x for frame in frames for x in frame if x is not None]
-        return constants + self._cache.arrays_in_use()
+    def _key_for(self, binding: Binding, unfused: bool) -> ProgramKey:
+        options = replace(self.options, optimize=False, kernels=False) if unfused else self.options
+        defaults = tuple(value for value in binding.given if value in self.source.defaults)
+        inputs, outputs = self.whole.inputs + defaults, self.whole.outputs
+        if set(binding.given).issubset(inputs) and set(binding.wanted).issubset(outputs):
+            return ProgramKey(inputs, outputs, options)
+        return ProgramKey(tuple(binding.given), binding.wanted, options)
 
-    def close(self) -> None:
-        with self._lock:
-            self._parts.clear()
+    def _accepting(self, key: ProgramKey, shapes: tuple[Ints, ...], builds: bool) -> Program | None:
+        """The most optimized program for this part that is right for inputs of these shapes."""
+        find = self.program if builds else self._programs.get
+        program = find(key)
+        if program and not program.accepts(shapes):
+            program = find(key._replace(options=replace(key.options, share_dims=False)))
+        return program
 
-    @np.errstate(all="ignore")
-    def _run(
-        self,
-        plans: Plans,
-        inputs: list[Any],
-        names: Iterable[str],
-        options: RunOptions,
-        settle: Settle,
-    ) -> RunResult:
-        observers: list[Observer] = []
-        if tracer := options.trace_nan and NanTracer(self._node_id):
-            observers.append(tracer)
-        if profiler := options.profile and Profiler(self._node_id):
-            observers.append(profiler)
-        run = Run(options, observers, settle)
-        current_run.set(run)
-        memory_limit.set(options.memory_limit)
-        frame = plans.frame_for(inputs, run, options.memory_limit)
-        run.perform(plans.program, frame)
-        if settle:
-            settle()
-        owners: set[int] = set()
-        outputs = [_callers_own(frame[slot], owners) for slot in plans.program.outputs]
-        result = RunResult(zip(names, outputs, strict=True))
-        if profiler:
-            result.profile = profiler.report()
-        if tracer:
-            result.first_nan = tracer.origin
-        return result
-
-    def _prepared(self, part: _Part) -> _Prepared:
-        if prepared := self._parts.get(part):
-            return prepared
-        with self._lock:
-            if part not in self._parts:
-                others = [other for other in self._parts if other != self._whole]
-                if len(others) >= _MOST_PARTS:
-                    del self._parts[others[0]]
-                try:
-                    self._parts[part] = self._build(part)
-                except MemoryError:
-                    raise OutOfMemory("there is not enough memory to prepare the model") from None
-            return self._parts[part]
-
-    def _build(self, part: _Part) -> _Prepared:
-        graph, operators = self._graph.extract(part.inputs, part.outputs), self._operators
-        optimizes = self._optimize and not part.as_is
-        assumed = ties.ties_between(graph.inputs) if optimizes and part.is_tied else []
-        free_input_dimensions(graph)
-        ties.assume(assumed, graph.inputs)
-        if optimizes:
-            passes.optimize(graph, operators, self._cache)
-        else:
-            infer_shapes(graph, operators)
-        kernels = None
-        if self._compiled and not part.as_is:
-            from tenserve_engine.device import workspace
-            from tenserve_engine.kernels import selection
-
-            passes.lower(graph, operators)
-            kernels = KernelShare(
-                partial(selection.select_kernel, operators=operators, cache=self._cache)
-            )
-            self._lend = workspace.Workspaces(self._cache).lend
-        footprint = Footprint(graph.inputs, graph.outputs)
-        program = Planner(operators, self._cache, kernels).plan(graph, footprint)
-        needs_blas = kernels is None or not kernels.is_nearly_all
-        return _Prepared(Plans(program, footprint), assumed, needs_blas)
+    def _make_room(self) -> None:
+        """Drop the oldest program for a part of the graph. Those for the whole of it stay."""
+        ends = self.whole.inputs, self.whole.outputs
+        parts = [key for key in self._programs if (key.inputs, key.outputs) != ends]
+        if len(parts) >= _MOST_PROGRAMS:
+            del self._programs[parts[0]]
+            self._prune.cache_clear()
+            self._calls.clear()
 
 
-def _callers_own(value: Any, owners: set[int]) -> Any:
-    """An output in C order that shares memory with no weight, input or other output."""
-    if isinstance(value, np.ndarray):
-        owner = value if value.base is None else value.base
-        flags = value.flags
-        if not flags.writeable or not flags.c_contiguous or id(owner) in owners:
-            return value.copy()
-        # A small view would take a whole buffer out of use.
-        if owner is not value and getattr(owner, "nbytes", 0) > 2 * value.nbytes:
-            return value.copy()
-        owners.add(id(owner))
-        return value
-    if isinstance(value, list):
-        return [_callers_own(item, owners) for item in value]
+def _constant(value: Any, _: Any) -> Any:
     return value

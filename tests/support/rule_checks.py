@@ -77,7 +77,12 @@ def _run_node(node, frame):
     with np.errstate(all="ignore"):
         results = BUILT_IN[node].bind(node, bodies)(*operands)
     results = results if isinstance(results, tuple) else (results,)
-    return [np.asarray(x) if isinstance(x, np.generic) else x for x in results[: len(node.outputs)]]
+    results = results[: len(node.outputs)]
+    if BUILT_IN[node].view:
+        # The planner runs such a node while queued kernels are still to write its input.
+        views = [not x.size or np.shares_memory(x, operands[0]) for x in results]
+        assert all(views), f"{node} is declared a view, but made a copy"
+    return [np.asarray(x) if isinstance(x, np.generic) else x for x in results]
 
 
 def trace(graph, inputs):

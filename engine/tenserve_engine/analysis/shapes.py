@@ -62,6 +62,19 @@ def infer_node(node: Node, operators: Registry) -> None:
             value.elements = _settled(contents, value)
 
 
+def is_refused(node: Node, operators: Registry) -> bool:
+    """Whether the operator's shape rule finds the node's inputs or attributes invalid."""
+    rule = operators[node].shape
+    try:
+        if rule:
+            rule(site_of(node, operators))
+    except Unknown:
+        return False
+    except RULE_FAILURES:
+        return True
+    return False
+
+
 def site_of(node: Node, operators: Registry) -> Site:
     operator = operators[node]
     return Site(

@@ -33,6 +33,7 @@ def check_types(graph: Graph, operators: Registry) -> None:
         problem = None if operators.is_custom(node) else _problem(node)
         if problem:
             raise LoadError(one_line(f"{node}: {problem}; the model needs a Cast there"))
+    graph.unlink()
 
 
 def _without_shape_rules(graph: Graph, operators: Registry) -> Registry:

@@ -1,153 +1,171 @@
-"""Turns a graph into a program: binds each node, numbers values, and frees them early."""
+"""Turns a graph into steps: chooses each node's kernel or numpy function, and numbers values."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from tenserve_engine.analysis.shapes import RULE_FAILURES
-from tenserve_engine.compile.prologue import measured_values, prologue_nodes
+from tenserve_engine.compile.blocks import arranged
+from tenserve_engine.compile.prologue import prologue_nodes, shape_values
+from tenserve_engine.compile.sizes import known_sizes, may_grow, predictor
 from tenserve_engine.compile.slots import Slots
-from tenserve_engine.ir import Graph, Node, Value
+from tenserve_engine.compile.workload import weight_uses
+from tenserve_engine.decline import Decline
+from tenserve_engine.ir import Dim, Graph, Node, Value
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
+from tenserve_engine.passes.attempts import attempt
 from tenserve_engine.runtime.executor import with_bodies
-from tenserve_engine.runtime.footprint import Footprint, may_grow, predictor
-from tenserve_engine.runtime.program import Program, Step, Stretch
+from tenserve_engine.runtime.steps import Block, Step
 from tenserve_engine.storage.cache import Cache
 
+_SHAPES_ONLY = Decline("it depends on shapes alone, and runs once for each set of them")
+_VIEW = Decline("it reads no elements, so it needs none")
+_CONTROL_FLOW = Decline("it only runs its subgraphs")
 
-@dataclass(frozen=True)
+
 class Planner:
-    operators: Registry
-    cache: Cache
-    select_kernel: Callable[[Node], Kernel | None] | None
+    """Plans one model's main graph and its subgraphs."""
 
-    def plan(
-        self, graph: Graph, footprint: Footprint | None = None, measured: Sequence[Value] = ()
-    ) -> Program:
-        """The program for a graph with inferred types, which this uses up.
+    def __init__(
+        self, operators: Registry, cache: Cache, select_kernel: Callable[[Node], Kernel | Decline]
+    ) -> None:
+        self.operators, self.cache = operators, cache
+        self._select_kernel = select_kernel
+        self._work_in_kernels = self._work_in_numpy = 0
 
-        Only a main graph has a `footprint`, and only a subgraph has `measured` captures.
-        """
-        return _Draft(self, graph, footprint, measured).program()
+    def plan(self, graph: Graph, *, with_prologue: bool) -> Block:
+        """The steps of a main graph with inferred types. The nodes lose their inputs."""
+        early = prologue_nodes(graph, self.operators) if with_prologue else []
+        return _Draft(self, graph, early, known_sizes(graph), ()).block()
+
+    @property
+    def needs_blas(self) -> bool:
+        """Whether more than a small part of the planned products is left to numpy."""
+        return self._work_in_kernels <= 10 * self._work_in_numpy
+
+    def kernel_for(self, node: Node) -> Kernel | Decline:
+        kernel = attempt(partial(self._select_kernel, node), node, self.operators)
+        if isinstance(kernel, Decline):
+            self._work_in_numpy += weight_uses(node, self.operators)
+        else:
+            self._work_in_kernels += weight_uses(node, self.operators)
+        return kernel
 
 
 class _Draft:
-    """The program of one graph while it is being written."""
+    """The block of one graph while it is being planned."""
 
     def __init__(
-        self, planner: Planner, graph: Graph, footprint: Footprint | None, measured: Sequence[Value]
+        self,
+        planner: Planner,
+        graph: Graph,
+        early: Sequence[Node],
+        sizes: dict[Value, Dim],
+        shape_captures: Sequence[Value],
     ) -> None:
-        self._planner, self._graph, self._footprint = planner, graph, footprint
-        self._operators = operators = planner.operators
-        self._early = prologue_nodes(graph, operators) if footprint else {}
-        self._late = [node for node in graph.nodes if node not in self._early]
-        self._last_user = _last_users([*self._early, *self._late], graph.outputs)
-        self._measured = measured_values(graph, operators, measured)
+        """A subgraph has no known `sizes`, and some of its captures may follow from shapes."""
+        self._planner, self._graph, self._operators = planner, graph, planner.operators
+        self._early = dict.fromkeys(early)
+        self._shape_values = shape_values(graph, planner.operators, shape_captures)
+        self._sizes = sizes
         self._slots = Slots(graph.inputs + graph.captures, planner.cache)
-        self._labels: list[Node] = []
 
-    def program(self) -> Program:
+    def block(self) -> Block:
         graph, slots = self._graph, self._slots
-        prologue, body = tuple(map(self._step, self._early)), tuple(map(self._step, self._late))
-        outputs = tuple(slots.of(value, in_place=True) for value in graph.outputs)
-        return Program(
+        prologue = [self._step(node) for node in self._early]
+        body = [self._step(node) for node in graph.nodes if node not in self._early]
+        block = Block(
             frame=slots.frame,
             input_types=[value.type for value in graph.inputs],
             output_types=[value.type for value in graph.outputs],
-            outputs=outputs,
-            prologue=prologue,
-            stretches=self._stretches(body, outputs),
-            nodes=tuple(self._labels),
+            outputs=tuple(slots.of(value, in_place=True) for value in graph.outputs),
+            prologue=(),
+            segments=(),
+            sizes={slots.of(value, in_place=True): size for value, size in self._sizes.items()},
+            shape_slots=frozenset(map(slots.of, self._shape_values)),
         )
-
-    def _stretches(self, body: tuple[Step, ...], outputs: Sequence[int]) -> tuple[Stretch, ...]:
-        if not self._planner.select_kernel:
-            return (Stretch(body, None),)
-        from tenserve_engine.runtime.replay import stretches_of
-
-        measured = set(map(self._slots.of, self._measured))
-        return tuple(stretches_of(body, self._slots.frame, outputs, measured))
+        return arranged(block, prologue, body)
 
     def _step(self, node: Node) -> Step:
-        slots, label = self._slots, _label_of(node)
-        self._labels.append(label)
-        kernel = self._control_flow(node, label) if node.subgraphs else self._kernel(node)
-        # A table that is only gathered from stays where it is, aligned or not.
-        gathers = node.op_type.startswith("Gather")
-        sources = [
-            slots.of(value, in_place=gathers and position == 0)
-            for position, value in enumerate(kernel.operands)
+        label, bodies = _label_of(node), self._bodies(node)
+        choice = self._choose_kernel(node)
+        if isinstance(choice, Decline):
+            call, name, reason = self._numpy_call(node, label, bodies), None, choice.reason
+        else:
+            call, name, reason = choice, node.op_type, None
+        # A table of which a run reads a few rows stays where it is, aligned or not.
+        looks_up = self._operators[node].looks_up
+        slots = [
+            self._slots.of(value, in_place=looks_up and position == 0)
+            for position, value in enumerate(call.operands)
         ]
-        touched = dict.fromkeys(node.operands + node.outputs)
-        spent = [value for value in touched if self._last_user.get(value) is node]
-        if self._footprint:
-            self._footprint.record(label, node.outputs, spent)
-        target, *others = map(slots.of, node.outputs)
+        target, *other_targets = map(self._slots.of, node.outputs)
         step = Step(
-            function=kernel.function,
-            fetch=_fetcher(sources),
+            function=call.function,
+            fetch=_fetcher(slots),
+            sources=tuple(slot for slot, value in zip(slots, call.operands, strict=True) if value),
             target=target,
-            others=tuple(others),
-            spent=tuple(map(slots.of, spent)),
-            predict=predictor(label, self._operators) if self._needs_guard(node, kernel) else None,
-            reads_data=any(map(self._is_data, kernel.inspected)),
+            other_targets=tuple(other_targets),
+            predict=predictor(label, self._operators) if self._needs_guard(node, call) else None,
+            reads_data=any(map(self._is_data, call.inspected)),
             node=label,
-            sources=tuple(s for s, value in zip(sources, kernel.operands, strict=True) if value),
+            kernel=name,
+            no_kernel_reason=reason,
+            bodies=tuple(bodies.values()),
         )
-        # Nodes and values refer to each other, and would hold unpacked weights until collected.
-        node.inputs = []
+        node.inputs = []  # Frees a weight as soon as its packed copy exists.
         return step
 
-    def _is_data(self, value: Value | None) -> bool:
-        return value is not None and value.constant is None and value not in self._measured
+    def _choose_kernel(self, node: Node) -> Kernel | Decline:
+        operator = self._operators[node]
+        if node.subgraphs:
+            return _CONTROL_FLOW
+        if node in self._early:
+            return _SHAPES_ONLY
+        if operator.view or operator.reads_only_shapes:
+            return _VIEW
+        return self._planner.kernel_for(node)
 
-    def _needs_guard(self, node: Node, kernel: Kernel) -> bool:
-        """Subgraphs guard their own steps, and kernels that packed an input their own buffers."""
-        if kernel.operands is not node.inputs:
-            return False
-        foreseen = self._footprint and all(map(self._footprint.covers, node.outputs))
-        return not foreseen and may_grow(node)
-
-    def _kernel(self, node: Node) -> Kernel:
-        select = self._planner.select_kernel
-        try:
-            if select and node not in self._early and (kernel := select(node)):
-                return kernel
-        except RULE_FAILURES:
-            pass  # If the node ever runs, its operator will say what is wrong with it.
+    def _numpy_call(self, node: Node, label: Node, bodies: dict[str, Block]) -> Kernel:
+        """The operator's own function, in the form of a kernel."""
+        operator = self._operators[node]
+        if bodies:
+            bind, syncs = partial(operator.bind, label), not operator.forwards
+            function = with_bodies(bind, bodies, len(node.inputs), syncs=syncs)
+            inspected: Sequence[Value | None] = node.inputs if operator.forwards else node.outputs
+            return Kernel(function, [*node.inputs, *node.captures], inspected)
+        if operator.reads_only_shapes:
+            return Kernel(operator.bind(node), node.inputs, ())
         # Asking after the outputs covers an operator with no operands, such as a random one.
-        return Kernel(self._operators[node].bind(node), node.inputs, node.outputs)
+        inspected = node.inputs[1:] if operator.view else node.outputs
+        return Kernel(operator.bind(node), node.inputs, inspected)
 
-    def _control_flow(self, node: Node, label: Node) -> Kernel:
-        operator, programs = self._operators[node], {}
+    def _bodies(self, node: Node) -> dict[str, Block]:
+        bodies = {}
         for name, graph in node.subgraphs.items():
             pairs = zip(graph.captures, node.captures, strict=True)
-            measured = [own for own, outer in pairs if outer in self._measured]
-            programs[name] = self._planner.plan(graph, None, measured)
-            self._labels += programs[name].nodes
-        # A branch hands its results on unread, so it need not wait for them.
-        passes_on = node.op_type == "If" and not operator.random
-        bind = partial(operator.bind, label)
-        function = with_bodies(bind, programs, len(node.inputs), settles=not passes_on)
-        inspected = node.inputs if passes_on else node.outputs
-        return Kernel(function, [*node.inputs, *node.captures], inspected)
+            shape_captures = [own for own, outer in pairs if outer in self._shape_values]
+            bodies[name] = _Draft(self._planner, graph, (), {}, shape_captures).block()
+        return bodies
 
+    def _is_data(self, value: Value | None) -> bool:
+        return value is not None and value.constant is None and value not in self._shape_values
 
-def _last_users(nodes: Sequence[Node], kept: Sequence[Value]) -> dict[Value, Node]:
-    """The node after which each computed value can be freed."""
-    users = {v: node for node in nodes for v in (*node.outputs, *node.operands) if v.producer}
-    for value in kept:
-        users.pop(value, None)
-    return users
+    def _needs_guard(self, node: Node, call: Kernel) -> bool:
+        """Subgraphs guard their own steps, and kernels that packed an input their own buffers."""
+        if call.operands is not node.inputs:
+            return False
+        return not all(value in self._sizes for value in node.outputs) and may_grow(node)
 
 
 def _label_of(node: Node) -> Node:
+    """A copy of the node that refers to no other of its graph, and is in no cycle."""
     attributes = {name: a for name, a in node.attributes.items() if not isinstance(a, Graph)}
-    outputs = [Value(value.name) for value in node.outputs]
-    return replace(node, inputs=[], outputs=outputs, attributes=attributes, captures=[])
+    label = replace(node, inputs=[], outputs=[], attributes=attributes, captures=[])
+    label.outputs = [Value(value.name) for value in node.outputs]
+    return label
 
 
 def _fetcher(slots: list[int]) -> Callable[[list[Any]], Sequence[Any]]:

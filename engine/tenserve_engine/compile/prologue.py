@@ -7,27 +7,27 @@ from tenserve_engine.ir.dtypes import BOOL, INT32, INT64
 from tenserve_engine.ops import Registry
 
 
-def prologue_nodes(graph: Graph, operators: Registry) -> dict[Node, None]:
+def prologue_nodes(graph: Graph, operators: Registry) -> list[Node]:
     """The nodes that depend on nothing but the shapes of the graph's inputs, in order."""
     inputs = set(graph.inputs)
 
     def starts(node: Node) -> bool:
-        return node.op_type == "Dimensions" and inputs.issuperset(node.operands)
+        return operators[node].reads_only_shapes and inputs.issuperset(node.operands)
 
     def gives_tensors(node: Node) -> bool:
         return all(value.shape is not None for value in node.outputs)
 
-    return dict.fromkeys(_descendants(graph, operators, (), starts, gives_tensors))
+    return list(_descendants(graph, operators, (), starts, gives_tensors))
 
 
-def measured_values(graph: Graph, operators: Registry, captures: Sequence[Value]) -> set[Value]:
-    """The integers and truth values that follow from the shapes of any values."""
+def shape_values(graph: Graph, operators: Registry, captures: Sequence[Value]) -> set[Value]:
+    """The few integers and truth values that follow from `captures` and the shapes of any value."""
 
     def starts(node: Node) -> bool:
-        return node.op_type in ("Dimensions", "Shape")
+        return operators[node].reads_only_shapes
 
     def gives_indices(node: Node) -> bool:
-        return node.op_type != "Range" and all(map(_holds_indices, node.outputs))
+        return not operators[node].counts and all(map(_holds_indices, node.outputs))
 
     nodes = _descendants(graph, operators, captures, starts, gives_indices)
     return {*captures, *(value for node in nodes for value in node.outputs)}

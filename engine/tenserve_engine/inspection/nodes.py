@@ -10,6 +10,7 @@ import numpy as np
 
 from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Graph, Node, TensorType, Value, ValueType, dtypes
+from tenserve_engine.runtime.steps import Step
 from tenserve_engine.signature.catalog import Catalog
 from tenserve_engine.signature.specs import ValueSpec, completed, spec_of
 
@@ -61,6 +62,12 @@ class NodeInfo:
     fate: Fate | None = None
     """What an ordinary run does with the operator."""
     fused_into: Fusion | None = None
+    kernel: str | None = None
+    """The compiled kernel that runs the operator's step, if one does."""
+    no_kernel_reason: str | None = None
+    """Why none does, for an operator that runs or is fused."""
+    declined_fusions: tuple[str, ...] = ()
+    """Why each fusion that nearly applied to its step did not."""
 
     spec: ValueSpec | None = None
     role: Literal["input", "output"] | None = None
@@ -73,6 +80,7 @@ class NodeInfo:
         keys = ["id", "kind", "name", "parent", "subgraph"]
         if self.spec is None:
             keys += ["op_type", "domain", "attributes", "inputs", "outputs", "fate", "fused_into"]
+            keys += ["kernel", "no_kernel_reason", "declined_fusions"]
             return {key: _plain(getattr(self, key)) for key in keys}
         keys += ["role", "producer", "consumers"]
         sizes = {"size": self.spec.size, "bytes": self.spec.nbytes}
@@ -141,9 +149,9 @@ class Nodes(Sequence[NodeInfo]):
 class Reporter:
     """Builds the info of one node at a time."""
 
-    def __init__(self, catalog: Catalog, planned_nodes: Callable[[], Iterable[Node]]) -> None:
+    def __init__(self, catalog: Catalog, planned_steps: Callable[[], Iterable[Step]]) -> None:
         self.catalog = catalog
-        self._planned_nodes = planned_nodes
+        self._planned_steps = planned_steps
 
     def info(self, index: int) -> NodeInfo:
         entry = self.catalog.entries[index]
@@ -164,9 +172,15 @@ class Reporter:
         fusion = None
         if step := self._steps.get(node):
             fate = "runs"
-            if len(step.origins) > 1 or step.op_type != node.op_type:
-                members = sorted(set(step.origins), key=self.catalog.id_of)
-                fate, fusion = "fused", Fusion(step.op_type, tuple(map(self._link, members)))
+            if len(step.node.origins) > 1 or step.node.op_type != node.op_type:
+                members = sorted(set(step.node.origins), key=self.catalog.id_of)
+                fate, fusion = "fused", Fusion(step.node.op_type, tuple(map(self._link, members)))
+            info = replace(
+                info,
+                kernel=step.kernel,
+                no_kernel_reason=step.no_kernel_reason,
+                declined_fusions=step.node.declined_fusions,
+            )
         return replace(
             info,
             op_type=node.op_type,
@@ -200,10 +214,10 @@ class Reporter:
         return completed(analysed, spec_of(value.name, value.type))
 
     @cached_property
-    def _steps(self) -> dict[Node, Node]:
+    def _steps(self) -> dict[Node, Step]:
         """Where an operator went into several steps, the one that stands for the most."""
-        steps = sorted(self._planned_nodes(), key=lambda step: len(step.origins))
-        return {origin: step for step in steps for origin in step.origins}
+        steps = sorted(self._planned_steps(), key=lambda step: len(step.node.origins))
+        return {origin: step for step in steps for origin in step.node.origins}
 
     @cached_property
     def _used(self) -> set[Node]:

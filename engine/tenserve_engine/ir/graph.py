@@ -6,6 +6,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from tenserve_engine.ir.dims import Shape
 from tenserve_engine.ir.types import Array, DType, TensorType, ValueType
 
@@ -70,6 +72,8 @@ class Node:
     """Outer values that subgraphs read. Each subgraph has a placeholder for each, in order."""
     origins: tuple[Node, ...] = ()
     """In a copied or rewritten graph, the nodes of the file that this one stands for."""
+    declined_fusions: tuple[str, ...] = ()
+    """In a rewritten graph, why each fusion that nearly applied here did not."""
 
     def __post_init__(self) -> None:
         for value in self.outputs:
@@ -126,6 +130,22 @@ class Graph:
             yield node
             for subgraph in node.subgraphs.values():
                 yield from subgraph.all_nodes()
+
+    def arrays(self) -> Iterator[Array]:
+        """Its constants and its nodes' tensor attributes, with those of its subgraphs."""
+        yield from (value.constant for value in self.constants if value.constant is not None)
+        for node in self.nodes:
+            for attribute in node.attributes.values():
+                if isinstance(attribute, Graph):
+                    yield from attribute.arrays()
+                elif isinstance(attribute, np.ndarray):
+                    yield attribute
+
+    def unlink(self) -> None:
+        """End the graph's use. Its nodes and values form cycles, and would outlive it."""
+        for node in self.all_nodes():
+            for value in node.outputs:
+                value.producer = None
 
     def nodes_needed_for(self, wanted: Iterable[Value], given: Iterable[Value] = ()) -> list[Node]:
         known = set(given)

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from tenserve_engine.ir.graph import Graph
+from tenserve_engine.ir.graph import Graph, Value
+from tenserve_engine.ir.types import ValueType
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,5 +24,7 @@ class Source:
     producer: str = ""
     description: str = ""
     properties: Mapping[str, str] = field(default_factory=dict)
+    defaults: Mapping[Value, ValueType | None] = field(default_factory=dict)
+    """The constants that the file also lists as inputs, and the types that it declares for them."""
     narrows_integers: bool = False
     """The format stores int64 and bool as int32, so int32 inputs take those too if they fit."""

@@ -15,6 +15,7 @@ import tenserve_engine.kernels.recurrent.plan
 import tenserve_engine.kernels.resize.plan
 import tenserve_engine.kernels.trees.plan
 import tenserve_engine.kernels.views  # noqa: F401
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Node
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.registry import OFFERS, Request
@@ -22,12 +23,13 @@ from tenserve_engine.ops import Registry
 from tenserve_engine.storage.cache import Cache
 
 
-def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | None:
+def select_kernel(node: Node, operators: Registry, cache: Cache) -> Kernel | Decline:
     operator = operators[node]
     if operators.is_custom(node):
-        return None
+        return Decline("it is a custom operator")
+    answer = None
     for offer in OFFERS.get((node.domain, node.op_type), ()):
         request = Request(node, operator.defaults | node.attributes, operator.bind(node), cache)
-        if kernel := offer(request):
-            return kernel
-    return None
+        if answer := offer(request):
+            return answer
+    return Decline("no kernel covers this node") if answer is None else answer

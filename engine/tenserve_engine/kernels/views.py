@@ -10,15 +10,7 @@ from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.elementwise.copies import Copier
 from tenserve_engine.kernels.registry import Request, kernel
-from tenserve_engine.ops.registry import FUSED
 from tenserve_engine.ops.tensor.operands import along
-
-
-@kernel("Transpose", "Slice", "Split", "Expand", "Squeeze", "Unsqueeze", "Shape")
-@kernel("Dimensions", domain=FUSED)
-def view(request: Request) -> Kernel:
-    inputs = request.node.inputs
-    return Kernel(request.numpy_function, inputs, () if request.node.domain else inputs[1:])
 
 
 @kernel("Gather")

@@ -1,10 +1,18 @@
-"""The memory limit of the run in progress, for operators whose needs exceed their outputs."""
+"""The limits of the run in progress, for operators that the executor alone cannot hold to them."""
 
+from collections.abc import Callable
 from contextvars import ContextVar
 
 from tenserve_engine.errors import OverBudget
 
 memory_limit: ContextVar[int | None] = ContextVar("memory_limit", default=None)
+interrupt: ContextVar[Callable[[], None] | None] = ContextVar("interrupt", default=None)
+
+
+def checkpoint() -> None:
+    """Raise `RunCancelled` if the run is cancelled or out of time. Call it in any long loop."""
+    if check := interrupt.get():
+        check()
 
 
 def reserve(size: int) -> None:

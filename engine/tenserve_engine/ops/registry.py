@@ -65,6 +65,18 @@ class Operator:
     """Says which axes it keeps apart: see `ops.batch_rules`. With no rule it mixes them all."""
     random: bool = False
     """Equal inputs may give different outputs, so the node is never folded or shared."""
+    view: bool = False
+    """Every output is a view of the first input, whose elements it never reads or copies."""
+    reads_only_shapes: bool = False
+    """Its outputs follow from the shapes of its inputs."""
+    counts: bool = False
+    """It makes a vector of any length from scalars, which is data even if those are sizes."""
+    looks_up: bool = False
+    """Its constants are tables, of which a run reads a few rows."""
+    slides: bool = False
+    """It applies its weights at every position of a signal or an image."""
+    forwards: bool = False
+    """It returns the results of a subgraph without reading them."""
 
     @cached_property
     def attribute_parameters(self) -> dict[str, inspect.Parameter]:
@@ -97,6 +109,12 @@ class Declaration(TypedDict, total=False):
     values: ValuesRule
     rows: RowsRule
     random: bool
+    view: bool
+    reads_only_shapes: bool
+    counts: bool
+    looks_up: bool
+    slides: bool
+    forwards: bool
 
 
 class Registry:

@@ -6,13 +6,15 @@ import inspect
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeAlias
 
-from tenserve_engine.analysis.shapes import RULE_FAILURES, infer_node
+from tenserve_engine.analysis.shapes import infer_node
 from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Graph, Node, Value
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.registry import FUSED, NEWEST
+from tenserve_engine.passes.attempts import attempt
 from tenserve_engine.passes.patterns import Kind, Pattern, kind_of
 from tenserve_engine.passes.queries import input_of, listed, producer_of
 
@@ -68,6 +70,7 @@ class Editor:
         """The nodes that read each value, and where among their inputs and then captures."""
         self._live: set[Node] = set()
         self._added: list[Node] = []
+        self._discarded: list[Node] = []
         for node in (*graph.nodes_needed_for(graph.outputs), self._exit):
             self._link(node)
 
@@ -138,12 +141,9 @@ class Editor:
         return [outer.get(value, value) for value in subgraph.outputs]
 
     def attempt(self, function: Callable[..., Replacement], /, **values: Value) -> Replacement:
-        """A rule that fails on a node declines it: its operator will say what is wrong."""
-        self._added.clear()
-        try:
-            return function(self, **values)
-        except RULE_FAILURES:
-            return None
+        """Apply a rule's function to the root. One that fails declines the node."""
+        self._forget_added()
+        return attempt(partial(function, self, **values), self.root, self.operators)
 
     def sweep(self, rules: Sequence[Rule], *, infers: bool = False) -> None:
         """With `infers`, types follow the changes; without, replacements inherit them."""
@@ -157,15 +157,37 @@ class Editor:
                 infer_node(node, self.operators)
             if (kind := kind_of(node)) not in by_kind:
                 by_kind[kind] = [r for r in rules if r.kinds is None or kind in r.kinds]
-            for candidate in by_kind[kind]:
-                replacement = self.attempt(candidate.apply)
-                if replacement and self._replace(replacement):
-                    pending.extendleft(reversed(self._added))
-                    break
+            if self._apply_first(by_kind[kind]):
+                pending.extendleft(reversed(self._added))
             else:
                 kept.append(node)
+            self._forget_added()
         self.graph.nodes = [node for node in kept if node in self._live]
         self.graph.outputs = self._exit.operands
+        for node in self._discarded:
+            for value in node.outputs:
+                value.producer = None
+
+    def _apply_first(self, rules: Sequence[Rule]) -> bool:
+        """Replace the root by the first rule that applies, or note why near misses did not."""
+        reasons = []
+        for candidate in rules:
+            replacement = self.attempt(candidate.apply)
+            if isinstance(replacement, Decline):
+                reasons.append(replacement.reason)
+            elif replacement is not None and self._replace(replacement):
+                return True
+        if reasons:
+            self.root.declined_fusions = tuple(
+                dict.fromkeys([*self.root.declined_fusions, *reasons])
+            )
+        return False
+
+    def _forget_added(self) -> None:
+        for node in self._added:
+            if node not in self._live:
+                self._discard(node)
+        self._added.clear()
 
     def _replace(self, replacement: Value | Sequence[Value | None]) -> bool:
         root, added = self.root, set(self._added)
@@ -181,13 +203,16 @@ class Editor:
                 if old.shape is not None:
                     new.type = old.type
             self._redirect(old, new)
-        removed = self._remove_unread([root, *self._added])
-        if self._added and not root.subgraphs:
-            # The last new node answers for all that it replaced, but for shape arithmetic.
-            work = [node for node in removed if node is root or node.outputs[0].elements is None]
-            origins = (origin for node in reversed(work) for origin in node.origins)
-            self._added[-1].origins = tuple(dict.fromkeys(origins))
+        self._remove_unread([root, *self._added])
         return True
+
+    def _inherit(self, removed: list[Node]) -> None:
+        """Let the last new node answer for all that it replaced, but for shape arithmetic."""
+        work = [n for n in reversed(removed) if n is self.root or n.outputs[0].elements is None]
+        origins = (origin for node in work for origin in node.origins)
+        reasons = (reason for node in work for reason in node.declined_fusions)
+        self._added[-1].origins = tuple(dict.fromkeys(origins))
+        self._added[-1].declined_fusions = tuple(dict.fromkeys(reasons))
 
     def _link(self, node: Node) -> None:
         self._live.add(node)
@@ -204,7 +229,7 @@ class Editor:
                 else:
                     reader.captures[position - len(reader.inputs)] = new
 
-    def _remove_unread(self, candidates: list[Node]) -> list[Node]:
+    def _remove_unread(self, candidates: list[Node]) -> None:
         removed, queue = [], deque(candidates)
         while queue:
             node = queue.popleft()
@@ -218,9 +243,15 @@ class Editor:
                     del self._readers[value]
                     if value.producer:
                         queue.append(value.producer)
-            # A node and its outputs refer to each other; its weights need not wait for that.
-            node.inputs, node.captures = [], []
-        return removed
+        if self._added and not self.root.subgraphs:
+            self._inherit(removed)
+        for node in removed:
+            self._discard(node)
+
+    def _discard(self, node: Node) -> None:
+        """Free a node's weights now. Its cycle with its outputs is cut when the sweep ends."""
+        node.inputs, node.captures, node.attributes = [], [], {}
+        self._discarded.append(node)
 
 
 def _substitute(node: Node, changes: dict[Value, Value]) -> None:

@@ -7,6 +7,8 @@ from typing import Any
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunOptions:
+    """The limits of one run, and the reports that it should make."""
+
     threads: int | None = None
     """At most this many threads; by default, all that the model was loaded with."""
     cancelled: Callable[[], bool] | None = None
@@ -29,6 +31,10 @@ class NodeTime:
     op_type: str
     seconds: float
     node_ids: tuple[int, ...]
+    kernel: str | None = None
+    """The compiled kernel that ran, if one did."""
+    no_kernel_reason: str | None = None
+    """Why none did."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,55 +1,222 @@
-"""A graph as the executor wants it: bound functions over the numbered slots of a frame."""
+"""A prepared graph, and what surrounds each run of it: threads, limits and the results."""
 
+import itertools
+import math
+import sys
 from collections.abc import Callable, Sequence
+from contextvars import Context, copy_context
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import cached_property
+from typing import Any
 
-from tenserve_engine.ir import Node, ValueType
+import numpy as np
 
+from tenserve_engine.errors import EngineError, InputError, MemoryLimitExceeded, OutOfMemory
+from tenserve_engine.ir import Array, Node
+from tenserve_engine.ir.sizes import Ints
+from tenserve_engine.ops import Registry
+from tenserve_engine.runtime import blas
+from tenserve_engine.runtime.executor import Run, Sync
+from tenserve_engine.runtime.failures import StepFailure, error_for
+from tenserve_engine.runtime.footprint import Footprint, Needs
+from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
+from tenserve_engine.runtime.reports import Reports
+from tenserve_engine.runtime.shape_cache import Plan, ShapeCache
+from tenserve_engine.runtime.steps import Block, Step, steps_needed_for
+from tenserve_engine.signature.shared_dims import SharedDim
+from tenserve_engine.storage.cache import Cache
+from tenserve_engine.storage.residency import owned_bytes
 
-class Step(NamedTuple):
-    function: Callable[..., Any]
-    fetch: Callable[[list[Any]], Sequence[Any]]
-    """Picks the operands out of a frame."""
-    target: int
-    """The slot of the first output."""
-    others: tuple[int, ...]
-    spent: tuple[int, ...]
-    """Slots that nothing reads after this step."""
-    predict: Callable[[Sequence[Any]], int] | None
-    """The bytes that it will ask for, where only its operands can tell."""
-    reads_data: bool
-    """Python reads elements, so kernels that are queued must finish first."""
-    node: Node
-    """For errors and reports. It has no inputs, so that it keeps no weights alive."""
-    sources: tuple[int, ...]
-    """The slots that it reads."""
+_DEFAULT_OPTIONS = RunOptions()
 
-    @property
-    def targets(self) -> tuple[int, ...]:
-        return self.target, *self.others
-
-
-class Stretch(NamedTuple):
-    steps: tuple[Step, ...]
-    replay: Callable[[list[Any], Any], bool] | None
-    """Given a frame and its run, does all that the steps would, if it can."""
+# numpy keeps its error handling in a context variable. Setting that to a value made once takes a
+# tenth of the time of `np.errstate`.
+_quiet = Context()
+_quiet.run(np.seterr, all="ignore")
+((_NUMPY_ERRORS, _IGNORE_ALL),) = _quiet.items()
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class Program:
-    frame: list[Any]
-    """The frame that a run starts from: inputs come first, and constants are filled in."""
-    input_types: Sequence[ValueType | None]
-    output_types: Sequence[ValueType | None]
-    outputs: tuple[int, ...]
-    prologue: tuple[Step, ...]
-    """Steps that depend on the inputs' shapes alone, so that their results can be kept."""
-    stretches: tuple[Stretch, ...]
-    nodes: tuple[Node, ...]
-    """Those of every step, in subgraphs too."""
+    """A graph that is ready to run, from `compile_program`. Many threads may run it at once."""
 
-    def frame_for(self, inputs: Sequence[Any]) -> list[Any]:
-        frame = self.frame.copy()
-        frame[: len(inputs)] = inputs
+    block: Block
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    shared_dims: tuple[SharedDim, ...]
+    assumes_shared_dims: bool
+    threads: int
+    """The most that one run uses."""
+    serial_elements: int
+    """The number of input elements up to which a run is too small for BLAS to use threads."""
+    needs_blas: bool
+    """Without much for BLAS to do, its idle threads would only spin on the kernels' cores."""
+    operators: Registry
+    cache: Cache
+
+    @cached_property
+    def plans(self) -> ShapeCache:
+        return ShapeCache()
+
+    @cached_property
+    def has_kernels(self) -> bool:
+        return any(step.kernel for step in self.block.all_steps())
+
+    @cached_property
+    def _footprint(self) -> Footprint:
+        return Footprint(self.block)
+
+    @cached_property
+    def _lend(self) -> Callable[[int], Any]:
+        from tenserve_engine.device.workspace import Workspaces  # It loads LLVM.
+
+        return Workspaces(self.cache).lend
+
+    def accepts(self, shapes: Sequence[Ints]) -> bool:
+        """Whether inputs of these shapes bear out all that was assumed when it was compiled."""
+        return not self.assumes_shared_dims or all(dim.holds(shapes) for dim in self.shared_dims)
+
+    def plan_for(self, shapes: tuple[Ints, ...]) -> Plan:
+        if plan := self.plans.get(shapes):
+            return plan
+        return Plan(shapes, is_serial=sum(map(math.prod, shapes)) <= self.serial_elements)
+
+    def estimate(self, plan: Plan) -> Estimate:
+        needs = self._needs(plan)
+        threads = 1 if plan.is_serial and not self.has_kernels else self.threads
+        return Estimate(needs.peak, needs.outputs, threads)
+
+    def constants(self) -> list[Array]:
+        """The arrays that its frames start with, those of subgraphs included."""
+        blocks = [self.block, *(body for step in self.block.all_steps() for body in step.bodies)]
+        return [x for block in blocks for x in block.frame if x is not None]
+
+    def run(
+        self,
+        inputs: list[Any],
+        options: RunOptions | None = None,
+        plan: Plan | None = None,
+        node_id: Callable[[Node], int] = id,
+    ) -> RunResult:
+        """Run on inputs that have the graph's types and that the program `accepts`.
+
+        Nothing checks or copies them. An output may view an input that is writeable.
+        `node_id` numbers the nodes in the reports that `options` ask for.
+        """
+        options = options or _DEFAULT_OPTIONS
+        plan = plan or self.plan_for(shapes_of(inputs))
+        limit = options.memory_limit
+        if limit is not None and (needs := plan.needs or self._needs(plan)).peak > limit:
+            raise MemoryLimitExceeded(
+                f"{needs.peak_node}: inputs of these shapes need {needs.peak:,} bytes, "
+                f"and the memory limit of a run is {limit:,}"
+            )
+        reports = Reports(options, node_id) if options.profile or options.trace_nan else None
+        if plan.is_serial and not self.has_kernels:
+            return copy_context().run(self._run, inputs, plan, options, reports, None)
+        return copy_context().run(self._run_with_threads, inputs, plan, options, reports)
+
+    def _run_with_threads(
+        self, inputs: list[Any], plan: Plan, options: RunOptions, reports: Reports | None
+    ) -> RunResult:
+        threads = min(options.threads or self.threads, self.threads)
+        # Setting BLAS's threads takes longer than a run too small for it to use several.
+        if not plan.is_serial:
+            blas.enter(threads if self.needs_blas else 1)
+        try:
+            if not self.has_kernels:
+                return self._run(inputs, plan, options, reports, None)
+            with self._lend(threads) as sync:
+                return self._run(inputs, plan, options, reports, sync)
+        finally:
+            if not plan.is_serial:
+                blas.leave()
+
+    def _run(
+        self,
+        inputs: list[Any],
+        plan: Plan,
+        options: RunOptions,
+        reports: Reports | None,
+        sync: Sync,
+    ) -> RunResult:
+        _NUMPY_ERRORS.set(_IGNORE_ALL)
+        run, block = Run(options, reports, sync), self.block
+        try:
+            frame = (plan.frame or self._frame_after_prologue(inputs, plan, run)).copy()
+            frame[: len(inputs)] = inputs
+            run.perform(block, frame)
+            if sync:
+                sync()
+            owners: set[int] = set()
+            result = RunResult()
+            for name, slot in zip(self.output_names, block.outputs, strict=False):
+                result[name] = _callers_own(frame[slot], owners)
+        except StepFailure as failure:
+            raise self._explained(failure, plan) from failure.cause
+        except MemoryError as error:
+            raise OutOfMemory(str(error) or "out of memory") from error
+        if reports:
+            reports.fill(result)
+        return result
+
+    def _needs(self, plan: Plan) -> Needs:
+        if plan.needs is None:
+            plan.needs = self._footprint.needs(plan.shapes)
+        return plan.needs
+
+    def _frame_after_prologue(self, inputs: list[Any], plan: Plan, run: Run) -> list[Any]:
+        frame, nbytes = self.block.frame, 0
+        if prologue := self.block.prologue:
+            frame = inputs + frame[len(inputs) :]
+            run.execute(prologue, frame)
+            frame[: len(inputs)] = [None] * len(inputs)
+            slots = (slot for step in prologue for slot in step.targets)
+            results = [frame[slot] for slot in slots if frame[slot] is not None]
+            for result in results:
+                result.setflags(write=False)
+            nbytes = sys.getsizeof(frame) + sum(map(owned_bytes, results))
+        self.plans.keep(plan, frame, nbytes)
         return frame
+
+    def _explained(self, failure: StepFailure, plan: Plan) -> EngineError:
+        error = error_for(failure, self.operators)
+        if type(error) is InputError and (conflict := self._conflict(failure.outermost, plan)):
+            return InputError(f"{conflict}: {error}")
+        return error
+
+    def _conflict(self, step: Step, plan: Plan) -> str | None:
+        """Names two inputs that the step depends on and that disagree on a shared dimension."""
+        steps = steps_needed_for(step.targets, self.block.steps)
+        read = {slot for each in steps for slot in each.sources}
+        for dim in self.shared_dims:
+            sizes = [(p, size) for p, size in dim.sizes(plan.shapes).items() if p in read]
+            for (first, size), (second, other) in itertools.pairwise(sizes):
+                if size != other:
+                    return (
+                        f"inputs {self.input_names[first]!r} and {self.input_names[second]!r} "
+                        f"disagree on dimension {dim.name!r}, {size} against {other}"
+                    )
+        return None
+
+
+def shapes_of(inputs: Sequence[Any]) -> tuple[Ints, ...]:
+    """A sequence, a map or an absent optional counts as a scalar."""
+    return tuple([getattr(value, "shape", ()) for value in inputs])
+
+
+def _callers_own(value: Any, owners: set[int]) -> Any:
+    """An output in C order that shares memory with no weight, input or other output."""
+    if isinstance(value, np.ndarray):
+        owner = value if value.base is None else value.base
+        flags = value.flags
+        if not flags.writeable or not flags.c_contiguous or id(owner) in owners:
+            return value.copy()
+        # A small view would take a whole buffer out of use.
+        if owner is not value and getattr(owner, "nbytes", 0) > 2 * value.nbytes:
+            return value.copy()
+        owners.add(id(owner))
+        return value
+    if isinstance(value, list):
+        return [_callers_own(item, owners) for item in value]
+    return value

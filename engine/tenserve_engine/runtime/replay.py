@@ -1,4 +1,4 @@
-"""Finds the stretches of a program that read no data, and replays those whose layouts recur."""
+"""Finds the segments of a block that read no data, and replays those whose layouts recur."""
 
 import enum
 import threading
@@ -12,10 +12,10 @@ import numpy as np
 from tenserve_engine.device import tape, workspace
 from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
-from tenserve_engine.ops.budget import memory_limit
-from tenserve_engine.runtime.executor import Run, current_run
+from tenserve_engine.ops.budget import checkpoint, memory_limit
+from tenserve_engine.runtime.executor import Run
 from tenserve_engine.runtime.options import RunOptions
-from tenserve_engine.runtime.program import Step, Stretch
+from tenserve_engine.runtime.steps import Block, Segment, Step
 
 _FEWEST_STEPS = 3
 _MOST_LAYOUTS = 256
@@ -27,32 +27,36 @@ class _NoTape(enum.Enum):
     EVER = "With these layouts a step reads elements."
 
 
-def stretches_of(
-    steps: Sequence[Step], frame: list[Any], outputs: Sequence[int], measured: set[int]
-) -> Iterator[Stretch]:
-    """`measured` has the slots whose elements follow from shapes, and which steps may read."""
+def segments_of(steps: Sequence[Step], block: Block) -> Iterator[Segment]:
+    """Cut a block's steps wherever Python starts or stops reading data."""
     last_read = {slot: index for index, step in enumerate(steps) for slot in step.sources}
-    last_read |= dict.fromkeys(outputs, len(steps))
+    last_read |= dict.fromkeys(block.outputs, len(steps))
     end = 0
     for reads_data, group in groupby(steps, lambda step: step.reads_data):
         run = tuple(group)
         end += len(run)
         if reads_data or len(run) < _FEWEST_STEPS:
-            yield Stretch(run, None)
+            yield Segment(run, None)
             continue
         made = [slot for step in run for slot in step.targets]
-        read = {slot for step in run for slot in step.sources if frame[slot] is None}
+        read = {slot for step in run for slot in step.sources if block.frame[slot] is None}
         inputs = sorted(read.difference(made))
         live = [slot for slot in made if last_read.get(slot, -1) >= end]
-        yield Stretch(run, _Replay(run, inputs, live, measured))
+        yield Segment(run, _Replay(run, inputs, live, block.shape_slots))
 
 
 class _Replay:
+    """The tapes of one segment, by the layouts of its inputs."""
+
     def __init__(
-        self, steps: Sequence[Step], inputs: list[int], outputs: list[int], measured: set[int]
+        self,
+        steps: Sequence[Step],
+        inputs: list[int],
+        outputs: list[int],
+        shape_slots: frozenset[int],
     ) -> None:
         self._steps, self._inputs, self._outputs = steps, inputs, outputs
-        self._measured = [slot in measured for slot in inputs]
+        self._holds_shapes = [slot in shape_slots for slot in inputs]
         self._spent = {slot for step in steps for slot in step.spent}.intersection(inputs)
         self._tapes: dict[tuple[Any, ...], tape.Tape | _NoTape] = {}
         self._lock = threading.Lock()
@@ -69,7 +73,7 @@ class _Replay:
             self._keep(layouts, found)
         if isinstance(found, _NoTape) or not run.admits(found.size):
             return False
-        for slot, output in zip(self._outputs, found.play(inputs, run.check), strict=True):
+        for slot, output in zip(self._outputs, found.play(inputs, checkpoint), strict=True):
             frame[slot] = output
         for slot in self._spent:
             frame[slot] = None
@@ -78,10 +82,10 @@ class _Replay:
     def _layouts_of(self, inputs: list[Any]) -> tuple[Any, ...] | None:
         """All that the launches depend on."""
         key: list[Any] = [workspace.current.get().threads]
-        for x, measured in zip(inputs, self._measured, strict=True):
-            if type(x) is not np.ndarray or (measured and x.size > _MOST_KEY_ELEMENTS):
+        for x, holds_shapes in zip(inputs, self._holds_shapes, strict=True):
+            if type(x) is not np.ndarray or (holds_shapes and x.size > _MOST_KEY_ELEMENTS):
                 return None
-            key += x.dtype, x.shape, x.tobytes() if measured else x.strides
+            key += x.dtype, x.shape, x.tobytes() if holds_shapes else x.strides
         return tuple(key)
 
     def _keep(self, layouts: tuple[Any, ...], found: tape.Tape | _NoTape) -> None:
@@ -93,7 +97,7 @@ class _Replay:
     def _record(self, frame: list[Any], inputs: list[Array]) -> tape.Tape | _NoTape:
         rehearse = partial(self._rehearse, frame.copy())
         try:
-            return tape.record(rehearse, inputs, self._measured) or _NoTape.EVER
+            return tape.record(rehearse, inputs, self._holds_shapes) or _NoTape.EVER
         except EngineError:
             # The steps themselves will report it, and a run with more memory may yet succeed.
             return _NoTape.YET
@@ -102,7 +106,6 @@ class _Replay:
         for slot, stand_in in zip(self._inputs, stand_ins, strict=True):
             frame[slot] = stand_in
         options = RunOptions(memory_limit=memory_limit.get())
-        run = Run(options, (), tape.refuse_to_settle, replays=False)
-        current_run.set(run)
+        run = Run(options, None, tape.refuse_to_settle, replays=False)
         run.execute(self._steps, frame)
         return [frame[slot] for slot in self._outputs]

@@ -8,43 +8,70 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Node
 from tenserve_engine.ir.dtypes import is_float
-from tenserve_engine.runtime.options import NanOrigin, NodeTime
-from tenserve_engine.runtime.program import Step
+from tenserve_engine.runtime.options import NanOrigin, NodeTime, RunOptions, RunResult
+from tenserve_engine.runtime.steps import Step
+
+
+class Reports:
+    """The observers that a run's options ask for."""
+
+    def __init__(self, options: RunOptions, node_id: Callable[[Node], int]) -> None:
+        self._tracer = NanTracer(node_id) if options.trace_nan else None
+        self._profiler = Profiler(node_id) if options.profile else None
+
+    def observe(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
+        """Called when a step has stored its outputs. A `nested` step is in a subgraph."""
+        if self._tracer:
+            self._tracer.observe(step, operands, frame)
+        if self._profiler and not nested:
+            self._profiler.observe(step)
+
+    def fill(self, result: RunResult) -> None:
+        if self._tracer:
+            result.first_nan = self._tracer.origin
+        if self._profiler:
+            result.profile = self._profiler.report()
 
 
 class Profiler:
-    """A control-flow node's time includes that of its subgraphs."""
+    """Times the main graph's steps. A control-flow node's time includes that of its subgraphs."""
 
     def __init__(self, node_id: Callable[[Node], int]) -> None:
         self._node_id = node_id
-        self._marks: list[tuple[Node, float]] = []
-        self._started = time.perf_counter()
+        self._timed: list[tuple[Step, float]] = []
+        self._last_end = time.perf_counter()
 
-    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
-        if not nested:
-            self._marks.append((step.node, time.perf_counter()))
+    def observe(self, step: Step) -> None:
+        now = time.perf_counter()
+        self._timed.append((step, now - self._last_end))
+        self._last_end = now
 
     def report(self) -> tuple[NodeTime, ...]:
-        starts = [self._started, *(end for _, end in self._marks)]
-        return tuple(
-            NodeTime(
-                node.origins[0].name or node.origins[0].outputs[0].name,
-                node.op_type if len(node.origins) > 1 else node.origins[0].op_type,
-                end - start,
-                tuple(map(self._node_id, node.origins)),
-            )
-            for (node, end), start in zip(self._marks, starts, strict=False)
+        return tuple(self._entry(*timed) for timed in self._timed)
+
+    def _entry(self, step: Step, seconds: float) -> NodeTime:
+        origins = step.node.origins
+        return NodeTime(
+            name=origins[0].name or origins[0].outputs[0].name,
+            op_type=step.node.op_type if len(origins) > 1 else origins[0].op_type,
+            seconds=seconds,
+            node_ids=tuple(map(self._node_id, origins)),
+            kernel=step.kernel,
+            no_kernel_reason=step.no_kernel_reason,
         )
 
 
 class NanTracer:
-    """An infinity that a node only passes on, as from an attention mask, is not its doing."""
+    """Finds the first node that makes a NaN or an infinity.
+
+    An infinity that a node only passes on, as from an attention mask, is not its doing.
+    """
 
     def __init__(self, node_id: Callable[[Node], int]) -> None:
         self._node_id = node_id
         self.origin: NanOrigin | None = None
 
-    def __call__(self, step: Step, operands: Sequence[Any], frame: list[Any], nested: bool) -> None:
+    def observe(self, step: Step, operands: Sequence[Any], frame: list[Any]) -> None:
         source = step.node.origins[0]
         for value, slot in zip(step.node.outputs, step.targets, strict=True):
             if self.origin is None and (kind := _fault(frame[slot], operands)):

@@ -1,7 +1,8 @@
 """Checks what a caller sends against the model's types, and converts it for the operators."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,19 @@ import numpy as np
 from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.signature.specs import ValueSpec, spell_shape
+
+
+def admitter(spec: ValueSpec, admitted: Any) -> Callable[[Any], Any]:
+    """A quicker `admit` for values of the type, dtype and shape of one that it has accepted."""
+    is_plain = type(admitted) is np.ndarray and admitted.dtype != dtypes.STRING
+    if (
+        is_plain
+        and spec.dtype is not None
+        and spec.kind == "tensor"
+        and admitted.dtype == spec.dtype
+    ):
+        return _read_only
+    return partial(admit, spec)
 
 
 def admit(spec: ValueSpec, given: Any) -> Any:
@@ -72,6 +86,10 @@ def _admit_array(spec: ValueSpec, array: Array) -> Array:
                     f"input {spec.name!r} must have size {shape[axis]} on axis {axis}, "
                     f"shape {spell_shape(shape)}, but got shape {spell_shape(array.shape)}"
                 )
+    return _read_only(array)
+
+
+def _read_only(array: Array) -> Array:
     array = array.view() if array.flags.aligned else array.copy()
     array.setflags(write=False)
     return array

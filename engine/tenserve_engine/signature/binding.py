@@ -1,26 +1,29 @@
 """Works out, from names alone, which values a run is given and which it must compute."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from tenserve_engine.errors import InputError
-from tenserve_engine.ir import Value
+from tenserve_engine.ir import Array, Value
 from tenserve_engine.signature.names import Names, listing
 from tenserve_engine.signature.specs import ValueSpec
 
 
 @dataclass(frozen=True, slots=True)
-class Call:
-    """Values are in one canonical order, so that equal calls share the runner's program."""
+class Binding:
+    """The values behind a call's names, in one canonical order, so that calls share programs."""
 
-    given: tuple[tuple[str, Value, ValueSpec], ...]
-    wanted: dict[str, Value]
+    given: dict[Value, ValueSpec]
+    wanted: tuple[Value, ...]
     reordered: tuple[str, ...]
     """The outputs in the caller's order, if that is another."""
 
 
-def resolve_call(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Call:
-    """With no `outputs`, the model's own are wanted."""
+def bind_names(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Binding:
+    """Find a call's values, and check that it gives enough. No `outputs` means the model's own."""
     graph = names.graph
     given = _supplied(names, inputs)
     own = {value.name: value for value in graph.outputs}
@@ -39,11 +42,31 @@ def resolve_call(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]
     given.update(absent)
     inner = sorted(given.difference(graph.inputs), key=lambda value: value.name)
     ordered = [value for value in graph.inputs if value in given] + inner
-    return Call(
-        tuple((value.name, value, names.input_spec(value)) for value in ordered),
-        wanted,
+    return Binding(
+        {value: names.input_spec(value) for value in ordered},
+        tuple(wanted.values()),
         () if list(chosen) == list(wanted) else tuple(chosen),
     )
+
+
+def stand_ins(inputs: Sequence[Value], given: Mapping[Value, Any]) -> dict[Value, Any]:
+    """A value for each input that a call leaves out because its outputs do not need it.
+
+    Optimized steps may take a shared dimension from such an input, so it has the right shape.
+    """
+    sizes = {
+        dim: size
+        for value, x in given.items()
+        for dim, size in zip(value.shape or (), getattr(x, "shape", ()), strict=False)
+    }
+
+    def stand_in(value: Value) -> Array | None:
+        if value.shape is None:
+            return None
+        shape = [dim if isinstance(dim, int) else sizes.get(dim, 1) for dim in value.shape]
+        return np.broadcast_to(np.zeros((), value.dtype), shape)
+
+    return {value: stand_in(value) for value in inputs if value not in given}
 
 
 def frontier(names: Names, inputs: Collection[str]) -> list[str]:

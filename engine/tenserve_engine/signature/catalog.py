@@ -77,7 +77,9 @@ class Catalog:
         analysed = self.graph.copy()
         infer_shapes(analysed, self._operators)
         pairs = zip(_all_values(self.graph), _all_values(analysed), strict=True)
-        return {value: twin.type for value, twin in pairs}
+        types = {value: twin.type for value, twin in pairs}
+        analysed.unlink()
+        return types
 
 
 def _walk(scope: Scope) -> Iterator[tuple[Node | Value, Scope]]:

@@ -50,6 +50,8 @@ class Names:
 
     def input_spec(self, value: Value) -> ValueSpec:
         """What a caller must give for this value. The runner relies on its declared type."""
+        if default_type := self._source.defaults.get(value):
+            return spec_of(value.name, default_type)
         spec = completed(declared_spec(self._source, value), self.spec(value))
         return _widened(self._source, spec)
 

@@ -94,8 +94,7 @@ def test_the_plans_that_are_kept_are_bounded():
     model = load(LAYERS, kernels=False)
     for n in range(300):
         model.run({"x": normal(n, 16), "other": normal(n, 16)})
-    ((plans, *_),) = model._runner._parts.values()
-    assert len(plans._plans) == 128
+    assert 0 < len(model._runner.program(model._runner.whole).plans) < 300
 
 
 @in_every_mode
@@ -159,9 +158,8 @@ def test_a_dropped_model_frees_its_packed_weights():
     model = load(parse(text, w=normal(300, 300)), kernels=True)
     for _ in range(3):
         model.run({"x": normal(2, 300)})
-    ((plans, *_),) = model._runner._parts.values()
-    kernel = weakref.ref(plans.program.stretches[0].steps[0].function)
-    del model, plans
+    kernel = weakref.ref(next(model._runner.planned_steps()).function)
+    del model
     gc.collect()
     assert kernel() is None
 

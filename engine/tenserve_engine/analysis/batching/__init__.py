@@ -62,7 +62,14 @@ class Batching:
 
 
 def prove_batching(graph: Graph, operators: Registry) -> Batching:
-    graph = graph.extract(graph.inputs, graph.outputs)
+    copy = graph.extract(graph.inputs, graph.outputs)
+    try:
+        return _prove(copy, operators)
+    finally:
+        copy.unlink()
+
+
+def _prove(graph: Graph, operators: Registry) -> Batching:
     if obstacle := _unpredictable_node(graph, operators):
         return Batching(False, obstacle)
 

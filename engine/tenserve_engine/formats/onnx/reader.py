@@ -14,6 +14,7 @@ from tenserve_engine.ir import Source
 from tenserve_engine.storage.mapping import Contents
 
 _FIRST_IR_WITH_OPSETS = 3
+_FIRST_IR_WITH_DEFAULTS = 4
 
 
 def read_onnx(contents: Contents, external: ExternalData) -> Source:
@@ -28,8 +29,14 @@ def read_onnx(contents: Contents, external: ExternalData) -> Source:
     if not draft.outputs:
         raise LoadError("the graph has no outputs")
     lift_constants(draft, set())
+    graph = assemble(draft)
+    # Older files must list every weight as an input, so there it does not mean a default.
+    listed = {text(value.name) for value in model.graph.input}
+    has_defaults = model.ir_version >= _FIRST_IR_WITH_DEFAULTS
+    defaults = [value for value in graph.constants if has_defaults and value.name in listed]
     return Source(
-        graph=assemble(draft),
+        graph=graph,
+        defaults={value: draft.types.get(value.name) for value in defaults},
         format="onnx",
         sha256=contents.sha256,
         opsets=decoder.opsets,

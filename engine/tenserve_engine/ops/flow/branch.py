@@ -17,6 +17,6 @@ def _types(site: Site) -> Types:
         return list(map(either, if_true, if_false))
 
 
-@op("If", types=_types)
+@op("If", types=_types, forwards=True)
 def if_(condition: Array, /, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
     return tuple(then_branch() if as_condition(condition) else else_branch())

@@ -15,7 +15,7 @@ def _shape(site: Site) -> Shape:
     return dims.maximum(site.dims(4)[0], 0), *site.shape(0)[1:]
 
 
-@op("EmbeddingBag", domain=FUSED, shape=_shape, dtype=input_dtype)
+@op("EmbeddingBag", domain=FUSED, shape=_shape, dtype=input_dtype, looks_up=True)
 def embedding_bag(
     table: Array,
     ids: Array,

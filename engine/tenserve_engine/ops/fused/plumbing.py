@@ -15,6 +15,7 @@ from tenserve_engine.ops.shape_rules import like_input
     shape=lambda site: tuple(site["shape"]),
     dtype=lambda site: np.dtype(site["dtype"]),
     values=lambda site: np.array(site["elements"], object).reshape(site["shape"]),
+    reads_only_shapes=True,
 )
 def dimensions(
     *tensors: Array,

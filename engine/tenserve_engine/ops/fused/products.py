@@ -83,7 +83,7 @@ def _declare_convolution(name: str, convolution: type) -> None:
         plain: Any = standard.shape(site)
         return broadcast_shapes(plain, site.shape(3) if site.has(3) else ())
 
-    @op(name, domain=FUSED, shape=shape, dtype=input_dtype)
+    @op(name, domain=FUSED, shape=shape, dtype=input_dtype, slides=True)
     class Fused:
         def __init__(self, *, activation: Formula | None = None, **attributes: Any) -> None:
             self._convolve, self._activation = convolution(**attributes), activation

@@ -171,6 +171,7 @@ def _gathered_rows(site: Site, position: int, axis: int) -> int | None:
     shape=_gathered_shape,
     dtype=lambda site: site.dtype(2),
     rows=_gathered_rows,
+    looks_up=True,
 )
 def gather_block_quantized(
     data: Array,

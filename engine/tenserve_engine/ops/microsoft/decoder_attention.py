@@ -41,7 +41,14 @@ def _rotary_rows(site: Site, position: int, axis: int) -> int | None:
     return 0 if axis == 0 and (position == 0 or per_token) else None
 
 
-@op("RotaryEmbedding", domain=MICROSOFT, shape=like_input, dtype=input_dtype, rows=_rotary_rows)
+@op(
+    "RotaryEmbedding",
+    domain=MICROSOFT,
+    shape=like_input,
+    dtype=input_dtype,
+    rows=_rotary_rows,
+    looks_up=True,
+)
 class RotaryEmbedding(Rotary):
     """ONNX Runtime gives `scale` and `is_packed_batching` no effect on the result."""
 
@@ -119,6 +126,7 @@ def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array
     shape=_grouped_shapes,
     dtype=input_dtype,
     rows=_grouped_rows,
+    looks_up=True,
 )
 class GroupQueryAttention:
     def __init__(

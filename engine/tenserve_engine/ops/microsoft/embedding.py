@@ -67,6 +67,7 @@ def _embedding_shapes(site: Site) -> list[PartialShape | None]:
     shape=_embedding_shapes,
     dtype=lambda site: [site.dtype(2), dtypes.INT32, site.dtype(2)],
     rows=batch_first(0, 1, 7, 8),
+    looks_up=True,
 )
 def embed_layer_normalization(
     ids: Array,
@@ -100,6 +101,7 @@ def embed_layer_normalization(
     shape=_embedding_shapes,
     dtype=lambda site: [dtypes.FLOAT32, dtypes.INT32],
     rows=batch_first(0, 1, 7),
+    looks_up=True,
 )
 def quantized_embed_layer_normalization(
     ids: Array,

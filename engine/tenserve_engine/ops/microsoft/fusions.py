@@ -134,7 +134,14 @@ class FusedGemm:
         return self.activation(self.gemm(a, b, c))
 
 
-@op("FusedConv", domain=MICROSOFT, shape=convolved_shape, dtype=input_dtype, rows=batch_first(0, 3))
+@op(
+    "FusedConv",
+    domain=MICROSOFT,
+    shape=convolved_shape,
+    dtype=input_dtype,
+    rows=batch_first(0, 3),
+    slides=True,
+)
 class FusedConv:
     def __init__(
         self,

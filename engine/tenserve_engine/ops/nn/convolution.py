@@ -85,7 +85,7 @@ class Convolution:
         return y.reshape(shape)
 
 
-@op("Conv", shape=convolved_shape, rows=batch_rules.first_axis)
+@op("Conv", shape=convolved_shape, rows=batch_rules.first_axis, slides=True)
 class Conv(Convolution):
     def __call__(self, x: Array, weight: Array, bias: Array | None = None, /) -> Array:
         return with_bias(self.convolve(widened(x), widened(weight)), bias).astype(
@@ -176,7 +176,7 @@ def _transposed_shape(site: Site) -> Shape:
     return batch, site.shape(1)[1] * site["group"], *outputs
 
 
-@op("ConvTranspose", shape=_transposed_shape, rows=batch_rules.first_axis)
+@op("ConvTranspose", shape=_transposed_shape, rows=batch_rules.first_axis, slides=True)
 class ConvTranspose:
     def __init__(
         self,

@@ -56,7 +56,7 @@ def _range_values(site: Site) -> Array:
     return np.array([start + step * delta for step in range(length)], object)
 
 
-@op("Range", since=11, shape=_range_shape, values=_range_values)
+@op("Range", since=11, shape=_range_shape, values=_range_values, counts=True)
 def arange(start: Array, limit: Array, delta: Array, /, *, stash_type: int = 1) -> Array:
     if not start.dtype == limit.dtype == delta.dtype:
         raise mixed_types(start, limit, delta)

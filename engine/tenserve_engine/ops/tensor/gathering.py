@@ -29,6 +29,7 @@ def _gather_rows(site: Site, position: int, axis: int) -> int | None:
     shape=lambda site: replaced(site.shape(0), site["axis"], *site.shape(1)),
     values=moves_elements,
     rows=_gather_rows,
+    looks_up=True,
 )
 def gather(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
     axis = normalize_axis(axis, data.ndim)
@@ -83,7 +84,13 @@ def _gather_elements_rows(site: Site, position: int, axis: int) -> int | None:
     return axis if site.shape(0)[axis] == site.shape(1)[axis] else None
 
 
-@op("GatherElements", since=11, shape=lambda site: site.shape(1), rows=_gather_elements_rows)
+@op(
+    "GatherElements",
+    since=11,
+    shape=lambda site: site.shape(1),
+    rows=_gather_elements_rows,
+    looks_up=True,
+)
 def gather_elements(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
     index = element_index(data, indices, axis)
     if indices.size < _WORTH_FLATTENING or not (data.flags.c_contiguous and data.flags.aligned):
@@ -130,7 +137,7 @@ def _gather_nd_rows(site: Site, position: int, axis: int) -> int | None:
     return site.rank(1) - 1 + past if past >= 0 else None
 
 
-@op("GatherND", since=11, shape=_gather_nd_shape, rows=_gather_nd_rows)
+@op("GatherND", since=11, shape=_gather_nd_shape, rows=_gather_nd_rows, looks_up=True)
 def gather_nd(data: Array, indices: Array, /, *, batch_dims: int = 0) -> Array:
     index = tuple_index(data, indices, batch_dims)
     if not indices.shape[-1]:

@@ -65,7 +65,7 @@ def _split_shape(site: Site) -> list[PartialShape | None]:
 _SPLIT: RulesWithValues = {"shape": _split_shape, "values": moves_elements, "rows": off_axis}
 
 
-@op("Split", since=2, until=12, **_SPLIT)
+@op("Split", since=2, until=12, view=True, **_SPLIT)
 def split_by_attribute(
     x: Array, /, *, axis: int = 0, split: Sequence[Dim] = (), output_count: int
 ) -> tuple[Array, ...]:
@@ -79,7 +79,7 @@ def split_by_attribute(
     return tuple([along(x, axis, slice(*ends)) for ends in pairwise(accumulate(parts, initial=0))])
 
 
-@op("Split", since=13, **_SPLIT)
+@op("Split", since=13, view=True, **_SPLIT)
 def split(
     x: Array,
     parts: Array | None = None,
@@ -116,7 +116,7 @@ def _expand_rows(site: Site, position: int, axis: int) -> int | None:
     return None if position else broadcasting(site, position, axis)
 
 
-@op("Expand", since=8, shape=_expand_shape, values=moves_elements, rows=_expand_rows)
+@op("Expand", since=8, shape=_expand_shape, values=moves_elements, rows=_expand_rows, view=True)
 def expand(x: Array, shape: Array, /) -> Array:
     wanted = sizes(shape, "the shape")
     target = list(x.shape[: max(x.ndim - len(wanted), 0)]) + wanted

@@ -26,6 +26,7 @@ def _permutation(site: Site) -> list[int]:
     shape=lambda site: tuple(site.shape(0)[axis] for axis in _permutation(site)),
     values=moves_elements,
     rows=lambda site, position, axis: _permutation(site).index(axis),
+    view=True,
 )
 def transpose(x: Array, /, *, perm: Sequence[int] = ()) -> Array:
     try:

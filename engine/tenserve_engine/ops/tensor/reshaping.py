@@ -47,12 +47,22 @@ def _shape_of_shape(site: Site) -> PartialShape:
     return (None if site.value(0).shape is None else len(_reported_sizes(site)),)
 
 
-@op("Shape", shape=_shape_of_shape, values=lambda site: np.array(_reported_sizes(site), object))
+@op(
+    "Shape",
+    shape=_shape_of_shape,
+    values=lambda site: np.array(_reported_sizes(site), object),
+    reads_only_shapes=True,
+)
 def shape_of(x: Array, /, *, start: int = 0, end: int | None = None) -> Array:
     return np.array(x.shape[start:end], np.int64)
 
 
-@op("Size", shape=lambda site: (), values=lambda site: np.array(dims.product(site.shape(0))))
+@op(
+    "Size",
+    shape=lambda site: (),
+    values=lambda site: np.array(dims.product(site.shape(0))),
+    reads_only_shapes=True,
+)
 def size_of(x: Array, /) -> Array:
     return np.array(x.size, np.int64)
 
@@ -179,7 +189,7 @@ def _squeeze_shape(site: Site) -> PartialShape:
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)
 
 
-@op("Squeeze", until=12, **_reshapes(_squeeze_shape))
+@op("Squeeze", until=12, view=True, **_reshapes(_squeeze_shape))
 def squeeze_by_attribute(x: Array, /, *, axes: Sequence[int] = ()) -> Array:
     try:
         return x.squeeze(tuple(axes) or None)
@@ -190,7 +200,7 @@ def squeeze_by_attribute(x: Array, /, *, axes: Sequence[int] = ()) -> Array:
         ) from None
 
 
-@op("Squeeze", since=13, **_reshapes(_squeeze_shape))
+@op("Squeeze", since=13, view=True, **_reshapes(_squeeze_shape))
 def squeeze(x: Array, axes: Array | None = None, /) -> Array:
     return squeeze_by_attribute(x, axes=() if axes is None else integers(axes, "axes"))
 
@@ -211,13 +221,13 @@ def _unsqueeze_shape(site: Site) -> PartialShape:
     return tuple(_with_ones(site.shape(0), axes))
 
 
-@op("Unsqueeze", until=12, **_reshapes(_unsqueeze_shape))
+@op("Unsqueeze", until=12, view=True, **_reshapes(_unsqueeze_shape))
 def unsqueeze_by_attribute(x: Array, /, *, axes: Sequence[int]) -> Array:
     if len(axes) == 1 and 0 <= axes[0] <= x.ndim:
         return x.reshape(*x.shape[: axes[0]], 1, *x.shape[axes[0] :])
     return x.reshape(_with_ones(x.shape, axes))
 
 
-@op("Unsqueeze", since=13, **_reshapes(_unsqueeze_shape))
+@op("Unsqueeze", since=13, view=True, **_reshapes(_unsqueeze_shape))
 def unsqueeze(x: Array, axes: Array, /) -> Array:
     return unsqueeze_by_attribute(x, axes=integers(axes, "axes"))

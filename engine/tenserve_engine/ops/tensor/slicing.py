@@ -116,14 +116,14 @@ def _sliced(
     return x[tuple(index)] if index else x
 
 
-@op("Slice", until=9, **_SLICE)
+@op("Slice", until=9, view=True, **_SLICE)
 def slice_by_attributes(
     x: Array, /, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] | None = None
 ) -> Array:
     return _sliced(x, starts, ends, axes, None)
 
 
-@op("Slice", since=10, **_SLICE)
+@op("Slice", since=10, view=True, **_SLICE)
 def slice_by_inputs(
     x: Array, starts: Array, ends: Array, axes: Array | None = None, steps: Array | None = None, /
 ) -> Array:

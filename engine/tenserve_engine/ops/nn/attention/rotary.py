@@ -72,7 +72,7 @@ def _rotary_rows(site: Site, position: int, axis: int) -> int | None:
     return 0 if position in batched and axis == 0 else None
 
 
-@op("RotaryEmbedding", since=23, shape=like_input, rows=_rotary_rows)
+@op("RotaryEmbedding", since=23, shape=like_input, rows=_rotary_rows, looks_up=True)
 class RotaryEmbedding(Rotary):
     def __init__(
         self, *, interleaved: int = 0, num_heads: int = 0, rotary_embedding_dim: int = 0

@@ -28,7 +28,7 @@ def _convolution_shapes(site: Site) -> list[PartialShape | None]:
     return [site.shape(0), (*site.shape(0)[:2], history)]
 
 
-@op("CausalConvWithState", since=27, shape=_convolution_shapes, rows=batch_first(0, 3))
+@op("CausalConvWithState", since=27, shape=_convolution_shapes, rows=batch_first(0, 3), slides=True)
 def causal_conv_with_state(
     x: Array,
     weight: Array,

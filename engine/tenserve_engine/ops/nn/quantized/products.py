@@ -149,7 +149,7 @@ class _IntegerConvolution(Convolution):
         return self.convolve(pixels, filters)
 
 
-@op("ConvInteger", since=10, shape=convolved_shape, rows=batch_rules.first_axis)
+@op("ConvInteger", since=10, shape=convolved_shape, rows=batch_rules.first_axis, slides=True)
 class ConvInteger(_IntegerConvolution):
     def __call__(
         self, x: Array, weight: Array, x_zero: Array | None = None, w_zero: Array | None = None, /
@@ -157,7 +157,13 @@ class ConvInteger(_IntegerConvolution):
         return self.sums(x, weight, x_zero, w_zero).astype(np.int32)
 
 
-@op("QLinearConv", since=10, shape=partial(convolved_shape, weight=3), rows=batch_rules.first_axis)
+@op(
+    "QLinearConv",
+    since=10,
+    shape=partial(convolved_shape, weight=3),
+    rows=batch_rules.first_axis,
+    slides=True,
+)
 class QLinearConv(_IntegerConvolution):
     def __call__(
         self,

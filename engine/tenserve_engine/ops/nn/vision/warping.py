@@ -150,7 +150,7 @@ def affine_grid(theta: Array, size: Array, /, *, align_corners: int = 0) -> Arra
     return grid.astype(theta.dtype, copy=False)
 
 
-@op("DeformConv", since=19, shape=convolved_shape, rows=batch_first(0, 2, 4))
+@op("DeformConv", since=19, shape=convolved_shape, rows=batch_first(0, 2, 4), slides=True)
 def deform_conv(
     x: Array,
     weight: Array,

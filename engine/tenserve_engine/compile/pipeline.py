@@ -1,0 +1,103 @@
+"""Preparation: a graph and options go in, and a program comes out."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from tenserve_engine import passes
+from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
+from tenserve_engine.compile.blocks import pruned
+from tenserve_engine.compile.planner import Planner
+from tenserve_engine.compile.workload import is_worth_compiling, most_serial_elements
+from tenserve_engine.decline import Decline
+from tenserve_engine.errors import OutOfMemory
+from tenserve_engine.ir import Graph, Node
+from tenserve_engine.kernels.contract import Kernel
+from tenserve_engine.ops import Registry
+from tenserve_engine.runtime.program import Program
+from tenserve_engine.signature.shared_dims import assume_equal, shared_dims
+from tenserve_engine.storage.cache import Cache
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileOptions:
+    threads: int
+    """The most that one run uses."""
+    cache: Cache
+    optimize: bool = True
+    """Fold constants and fuse operators."""
+    kernels: bool | None = True
+    """Use compiled kernels always, never, or (None) if the graph is big enough to gain."""
+    share_dims: bool = True
+    """Optimize as if dimensions of one name were equal. `Program.accepts` checks that they are."""
+
+
+def compile_program(graph: Graph, operators: Registry, options: CompileOptions) -> Program:
+    """Optimize a graph, choose its kernels and pack their weights.
+
+    The graph is used up, so that the program holds no weight twice: pass a copy.
+    """
+    try:
+        return _compile(graph, operators, options)
+    except MemoryError:
+        raise OutOfMemory("there is not enough memory to prepare the model") from None
+    finally:
+        graph.unlink()
+
+
+def prune_program(program: Program, outputs: Sequence[str]) -> Program:
+    """A program that computes only these of the outputs. It is quick, and shares all weights."""
+    positions = [program.output_names.index(name) for name in outputs]
+    return replace(program, block=pruned(program.block, positions), output_names=tuple(outputs))
+
+
+def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Program:
+    input_names = tuple(value.name for value in graph.inputs)
+    output_names = tuple(value.name for value in graph.outputs)
+    serial_elements = most_serial_elements(graph, operators)
+    no_kernels = _why_no_kernels(graph, operators, options)
+    shared = shared_dims(graph.inputs)
+    assumes_shared = options.optimize and options.share_dims
+
+    free_input_dimensions(graph)
+    if assumes_shared:
+        assume_equal(shared, graph.inputs)
+    if options.optimize:
+        passes.optimize(graph, operators, options.cache)
+    else:
+        infer_shapes(graph, operators)
+    if no_kernels is None:
+        passes.lower(graph, operators)
+
+    planner = Planner(operators, options.cache, _selector(operators, options.cache, no_kernels))
+    block = planner.plan(graph, with_prologue=options.optimize)
+    return Program(
+        block=block,
+        input_names=input_names,
+        output_names=output_names,
+        shared_dims=shared,
+        assumes_shared_dims=assumes_shared,
+        threads=options.threads,
+        serial_elements=serial_elements,
+        needs_blas=planner.needs_blas,
+        operators=operators,
+        cache=options.cache,
+    )
+
+
+def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) -> Decline | None:
+    if options.kernels is False:
+        return Decline("kernels are turned off")
+    if options.kernels is None and not is_worth_compiling(graph, operators):
+        return Decline("the model is too small to gain from kernels")
+    return None
+
+
+def _selector(
+    operators: Registry, cache: Cache, no_kernels: Decline | None
+) -> Callable[[Node], Kernel | Decline]:
+    if no_kernels is not None:
+        return lambda node: no_kernels
+    from tenserve_engine.kernels.selection import select_kernel  # It loads LLVM.
+
+    return partial(select_kernel, operators=operators, cache=cache)

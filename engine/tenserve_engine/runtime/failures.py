@@ -1,0 +1,68 @@
+"""Decides whose fault a failed step is: the caller's, the host's or the engine's."""
+
+import logging
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from tenserve_engine.analysis.shapes import is_refused
+from tenserve_engine.errors import (
+    EngineError,
+    InputError,
+    MemoryLimitExceeded,
+    OperatorError,
+    OutOfMemory,
+    OverBudget,
+)
+from tenserve_engine.ir import Value
+from tenserve_engine.ops import Registry
+from tenserve_engine.ops.flow.operands import describe
+from tenserve_engine.runtime.steps import Step
+
+_log = logging.getLogger(__name__)
+
+
+class StepFailure(EngineError):
+    """Carries an exception out of the executor. `error_for` makes it a public error."""
+
+    def __init__(self, step: Step, operands: Sequence[Any], cause: Exception) -> None:
+        super().__init__(f"{step.node}: {cause}")
+        self.step, self.operands, self.cause = step, operands, cause
+        self.outermost = step
+        """The step of the main graph that was running: `step`, or one whose subgraph holds it."""
+
+
+def error_for(failure: StepFailure, operators: Registry) -> EngineError:
+    node, cause = failure.step.node, failure.cause
+    if isinstance(cause, OverBudget):
+        return MemoryLimitExceeded(f"{node}: {cause}")
+    if isinstance(cause, OperatorError):
+        return InputError(f"{node}: {cause}")
+    if isinstance(cause, MemoryError):
+        return OutOfMemory(f"{node}: {str(cause) or 'out of memory'}")
+    if not _is_the_inputs_fault(failure, operators):
+        return EngineError(f"{node} failed: {type(cause).__name__}: {cause}")
+    _log.debug("%s refused its inputs", node, exc_info=cause)
+    given = ", ".join(describe(x) for x in failure.operands if x is not None)
+    return InputError(f"{node}: it cannot take {given}: {cause}")
+
+
+def _is_the_inputs_fault(failure: StepFailure, operators: Registry) -> bool:
+    """Judges an exception that no operator raised on purpose.
+
+    A `ValueError` is how numpy itself refuses arguments. Anything else is the engine's own fault,
+    unless the operator's shape rule refuses these operands too.
+    """
+    step, cause = failure.step, failure.cause
+    if isinstance(cause, ValueError):
+        return True
+    if not isinstance(cause, IndexError | ArithmeticError) or step.bodies:
+        return False
+    inputs = [Value.of(x) if isinstance(x, np.ndarray) else None for x in failure.operands]
+    node = replace(step.node, inputs=inputs, outputs=[Value() for _ in step.node.outputs])
+    try:
+        return is_refused(node, operators)
+    finally:
+        node.inputs = []  # The node is in a cycle, and must not keep the operands alive.
