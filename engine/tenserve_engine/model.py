@@ -13,6 +13,7 @@ from tenserve_engine.compile.pipeline import CompileOptions
 from tenserve_engine.errors import EngineError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
 from tenserve_engine.host import available_threads
+from tenserve_engine.inspection.categories import categories
 from tenserve_engine.inspection.examples import example_inputs
 from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import Nodes, Reporter
@@ -94,6 +95,11 @@ class Model:
         """The type of any value or constant that `run` can return."""
         names = self._runner.names
         return names.spec(names.find(name))
+
+    def categories(self, name: str) -> frozenset[str]:
+        """The texts that the model's one-hot and label encoders know for a text input."""
+        runner = self._runner
+        return categories(runner.catalog, runner.names.find(name))
 
     def example_inputs(self, dims: Mapping[str, int] | None = None) -> dict[str, Any]:
         """Made-up inputs, the same on every call, that most models will accept.

@@ -1,5 +1,6 @@
 """Reads CSV as spreadsheets save it: with any usual delimiter, and perhaps a title on top."""
 
+import codecs
 import csv
 import io
 import re
@@ -33,11 +34,21 @@ class CsvFile:
             raise InvalidRequest("this is a workbook or an archive; save the sheet as CSV")
         csv.field_size_limit(2**31 - 1)
         self._data = data
-        self.encoding = encoding or detect_encoding(data)
+        self._encoding = encoding or detect_encoding(data)
         self.header: list[str] = []
         self._delimiter = ","
         self._skipped = 0
         """The rows above the data."""
+
+    @property
+    def is_plain_utf8(self) -> bool:
+        is_utf8 = codecs.lookup(self._encoding).name == "utf-8"
+        return is_utf8 and not self._data.startswith(codecs.BOM_UTF8)
+
+    @property
+    def line_count(self) -> int:
+        """About how many rows of data it has."""
+        return max(self._data.count(b"\n"), self._data.count(b"\r")) - self._skipped
 
     def find_header(self, names: Sequence[str]) -> None:
         """Take the first row that has the most of `names`, under the delimiter that gives most."""
@@ -105,7 +116,7 @@ class CsvFile:
     def _rows(self, delimiter: str) -> Iterator[Line]:
         number = 1
         try:
-            text = io.TextIOWrapper(io.BytesIO(self._data), self.encoding, newline="")
+            text = io.TextIOWrapper(io.BytesIO(self._data), self._encoding, newline="")
             if text.read(1) != "\ufeff":
                 text.seek(0)
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
@@ -116,7 +127,7 @@ class CsvFile:
         except csv.Error as error:
             raise _Malformed(f"line {number} has a quote out of place: {error}") from None
         except (UnicodeError, LookupError) as error:
-            raise InvalidRequest(f"the CSV is not {self.encoding:.40} text: {error}") from None
+            raise InvalidRequest(f"the CSV is not {self._encoding:.40} text: {error}") from None
 
 
 class _Malformed(InvalidRequest):
@@ -127,8 +138,9 @@ def detect_encoding(data: bytes) -> str:
     """One of those in which spreadsheets and editors save text."""
     from charset_normalizer import from_bytes
 
-    match = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10).best()
-    return match.encoding if match else "utf_8"
+    # The library's own ranking takes some short files in UTF-8 for cp1252.
+    matches = from_bytes(data, cp_isolation=_ENCODINGS, threshold=10)
+    return min((match.encoding for match in matches), key=_ENCODINGS.index, default="utf_8")
 
 
 def _filled(cells: list[str]) -> int:

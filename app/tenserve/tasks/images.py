@@ -1,6 +1,7 @@
 """Labels for JPEG, PNG and WebP files."""
 
 import io
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -53,8 +54,8 @@ class ImageClassifier:
 
     def measure(self, files: Sequence[bytes]) -> int:
         """The bytes that decoding the largest takes. Refuses what their headers show to be bad."""
-        sizes = (self._open(file, index).size for index, file in enumerate(files))
-        return max((width * height for width, height in sizes), default=0) * _BYTES_PER_PIXEL
+        images = (self._open(file, index) for index, file in enumerate(files))
+        return max(map(self._most_pixels, images), default=0) * _BYTES_PER_PIXEL
 
     def classify(
         self, files: Sequence[bytes], *, top_k: int | None = None
@@ -85,12 +86,16 @@ class ImageClassifier:
             raise InvalidRequest(f"image {index} is not a JPEG, PNG or WebP file")
         with _decoding(index):
             image = readers[kind](io.BytesIO(file))
-        if image.width * image.height > self._max_pixels:
+        if (pixels := self._most_pixels(image)) > self._max_pixels:
             raise TooLarge(
-                f"image {index} has {image.width} by {image.height} pixels, "
-                f"but max_image_pixels is {self._max_pixels}"
+                f"image {index} is {image.width} by {image.height}, which takes {pixels} pixels; "
+                f"the limit, max_image_pixels, is {self._max_pixels}"
             )
         return image
+
+    def _most_pixels(self, image: "Image") -> int:
+        """A thin strip grows when its shorter edge is brought to the model's size."""
+        return max(math.prod(image.size), math.prod(self._preprocess.resized(image.size)))
 
 
 def takes_images(model: Model) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated, Any, TypeAlias
+from typing import TYPE_CHECKING, Annotated, TypeAlias
 
 import numpy as np
 from msgspec import Meta, Struct, field
@@ -17,6 +17,8 @@ Size: TypeAlias = tuple[int, int]
 """Width and height, in Pillow's order."""
 
 _Length = Annotated[int, Meta(gt=0, le=2**14)]
+# msgspec crashes on a union of a constrained number and a tuple.
+_Pair = Annotated[list[_Length], Meta(min_length=2, max_length=2)]
 _Fraction = Annotated[float, Meta(gt=0.1, le=2)]
 _FILE = "preprocessor_config.json"
 _FILTERS = {"nearest": 0, "lanczos": 1, "bilinear": 2, "bicubic": 3}
@@ -35,10 +37,10 @@ class _Transformers(Struct):
     image_processor_type: str = ""
     feature_extractor_type: str = ""
     do_resize: bool = True
-    size: _Length | tuple[_Length, _Length] | _Sizes = 224
+    size: _Length | _Pair | _Sizes = 224
     resample: Annotated[int, Meta(ge=0, le=5)] = _FILTERS["bilinear"]
     do_center_crop: bool = True
-    crop_size: _Length | tuple[_Length, _Length] | _Sizes | None = None
+    crop_size: _Length | _Pair | _Sizes | None = None
     crop_pct: _Fraction | None = None
     do_rescale: bool = True
     rescale_factor: float = 1 / 255
@@ -91,20 +93,19 @@ class Preprocessor:
         pixels: np.ndarray = np.atleast_3d(np.asarray(self._fit(image))) * self.scale + self.shift
         return np.moveaxis(pixels[..., ::-1] if self.is_bgr else pixels, -1, 0)
 
+    def resized(self, size: Size) -> Size:
+        """The size that a picture has before it is cropped."""
+        if isinstance(self.resize, int):
+            return self.resize * size[0] // min(size), self.resize * size[1] // min(size)
+        return self.resize or size
+
     def _fit(self, image: "Image") -> "Image":
-        """Only the part that the crop keeps is resized, so a thin strip cannot blow up."""
-        resized = self.resize or image.size
-        if isinstance(resized, int):
-            shorter, (width, height) = min(image.size), image.size
-            resized = (resized * width // shorter, resized * height // shorter)
-        corner = np.subtract(resized, self.size) / 2
-        corner = (np.round(corner) if self.rounds_crop else np.floor(corner)).astype(int)
-        start, stop = np.maximum(corner, 0), np.minimum(corner + self.size, resized)
-        box: Any = (np.array([start, stop]) * image.size / resized).ravel().tolist()
-        part = image.resize(tuple((stop - start).tolist()), self.resample, tuple(box))
+        image = image.resize(self.resized(image.size), self.resample)
+        whole = round if self.rounds_crop else math.floor
+        width, height = self.size
+        left, top = whole((image.width - width) / 2), whole((image.height - height) / 2)
         # Where the picture is smaller than the crop, this pads it with black.
-        left, top = (corner - start).tolist()
-        return part.crop((left, top, left + self.size[0], top + self.size[1]))
+        return image.crop((left, top, left + width, top + height))
 
 
 def has_preprocessor(folder: Folder) -> bool:
@@ -165,7 +166,7 @@ def _for_transformers(config: _Transformers) -> Preprocessor:
     )
 
 
-def _size(size: int | tuple[int, int] | _Sizes, is_edge: bool = False) -> Size | int:
+def _size(size: int | list[int] | _Sizes, is_edge: bool = False) -> Size | int:
     match size:
         case int():
             return size if is_edge else (size, size)
