@@ -32,7 +32,8 @@ _SIGNATURES = (
     (rb"..\x00\x00TFL3", f"this is a TensorFlow Lite model{_EXPORT}"),
     (
         rb"..\x00\x00ORTM",
-        "this is in ONNX Runtime's own .ort format; use the .onnx file it was made from",
+        "this is in ONNX Runtime's own .ort format; use the .onnx file it was made from, "
+        "or export the model to ONNX again and skip convert_onnx_models_to_ort",
     ),
     (rb"\x80[\x02-\x05]", f"this is a Python pickle{_EXPORT}"),
     (rb"\x93NUMPY", "this is a numpy array, not a model"),

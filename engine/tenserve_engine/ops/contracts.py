@@ -3,10 +3,10 @@
 import inspect
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
-from typing import Any
+from functools import lru_cache, partial
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from onnx.defs import OpSchema
@@ -15,6 +15,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Graph, Node, ValueType
 from tenserve_engine.ops.registry import Body, Operator
 from tenserve_engine.ops.schemas import schema_of
+from tenserve_engine.ops.tensor.operands import require_choice
 
 _Parameter = inspect.Parameter
 _Option = OpSchema.FormalParameterOption
@@ -35,6 +36,8 @@ _ATTRIBUTE_TYPES: dict[Any, str] = {
 class Contract:
     attributes: Mapping[str, frozenset[str] | None]
     """The types that each may have; None for any."""
+    value_checks: Mapping[str, Callable[[str, Any], object]]
+    """From annotations such as `Literal["sum", "mean"]` and `Positive`."""
     required_attributes: frozenset[str]
     required_inputs: Mapping[int, str]
     max_inputs: int
@@ -48,6 +51,8 @@ class Contract:
             if name not in self.attributes:
                 raise OperatorError(self._why_unknown(name, node.version))
             _check_type(name, value, self.attributes[name])
+            if name in self.value_checks:
+                self.value_checks[name](name, value)
         for name in sorted(self.required_attributes - node.attributes.keys()):
             raise OperatorError(f"the required attribute {name!r} is missing")
         for role, count, limit in (
@@ -113,6 +118,7 @@ def _from_signature(operator: Operator) -> tuple[Contract, bool]:
     attributes = [p for p in keywords if p.kind is p.KEYWORD_ONLY and p.name != "output_count"]
     contract = Contract(
         {p.name: _annotated_types(p.annotation) for p in attributes},
+        {p.name: check for p in attributes if (check := _value_check(p.annotation))},
         frozenset(p.name for p in attributes if p.default is p.empty),
         {position: p.name for position, p in enumerate(inputs) if _is_required(p)},
         _UNLIMITED if any(p.kind is p.VAR_POSITIONAL for p in positional) else len(inputs),
@@ -134,7 +140,18 @@ def _is_required(parameter: _Parameter) -> bool:
     return parameter.default is parameter.empty and not may_be_skipped
 
 
+def _value_check(annotation: Any) -> Callable[[str, Any], object] | None:
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is Literal:
+        return partial(require_choice, choices=arguments)
+    return arguments[1] if origin is Annotated else None
+
+
 def _annotated_types(annotation: Any) -> frozenset[str] | None:
+    if typing.get_origin(annotation) is Literal:
+        annotation = type(typing.get_args(annotation)[0])
+    elif typing.get_origin(annotation) is Annotated:
+        annotation = typing.get_args(annotation)[0]
     names = set()
     for alternative in set(_alternatives(annotation)) - {types.NoneType}:
         base, plural = typing.get_origin(alternative) or alternative, ""

@@ -24,7 +24,7 @@ class CustomOperator(Operator):
     def attribute_parameters(self) -> dict[str, inspect.Parameter]:
         return {}
 
-    def check(self, node: Node) -> None:
+    def check_call(self, node: Node) -> None:
         try:
             signature = inspect.signature(self.function)
         except ValueError:  # A function written in C may have none.

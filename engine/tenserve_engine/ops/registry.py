@@ -3,7 +3,7 @@
 import inspect
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias, TypedDict, TypeVar, Unpack
 
@@ -43,8 +43,9 @@ class Operator:
     `function` takes inputs by position and attributes by keyword, and returns one value or a
     tuple with at least as many as the node has outputs. It never writes to its inputs, which may
     be read-only, unaligned or of any strides. A keyword named `output_count` receives the number
-    of outputs. A class may stand in for the function: it is built from the attributes at load,
-    where it may refuse them, and its instance is called with the inputs.
+    of outputs. Attributes annotated with `Literal` or `Positive` are checked at load. A class may
+    stand in for the function: it is built from the attributes at load, where it may refuse them,
+    and its instance is called with the inputs.
     """
 
     name: str
@@ -63,6 +64,8 @@ class Operator:
     """Gives the contents of small integer outputs when those of inputs are symbolic."""
     rows: RowsRule | None = None
     """Says which axes it keeps apart: see `ops.batch_rules`. With no rule it mixes them all."""
+    check: Callable[[Node], object] | None = None
+    """Refuses at load what the signature cannot, such as an input that is not supported."""
     random: bool = False
     """Equal inputs may give different outputs, so the node is never folded or shared."""
     view: bool = False
@@ -108,6 +111,7 @@ class Declaration(TypedDict, total=False):
     types: TypesRule
     values: ValuesRule
     rows: RowsRule
+    check: Callable[[Node], object]
     random: bool
     view: bool
     reads_only_shapes: bool
@@ -170,3 +174,15 @@ def op(name: str, **declaration: Unpack[Declaration]) -> Callable[[_Function], _
         return function
 
     return declare
+
+
+def alias(
+    function: Callable[..., Any], name: str, *, domain: str = "", until: int | None = None
+) -> None:
+    """Declare a function that is already an operator under another name, with the same rules.
+
+    The result has the type of the first input.
+    """
+    original = next(operator for operator in BUILT_IN if operator.function is function)
+    dtype = original.dtype or (lambda site: site.dtype(0))
+    BUILT_IN.add(replace(original, name=name, domain=domain, since=1, until=until, dtype=dtype))

@@ -13,6 +13,32 @@ from tenserve_engine.ops.registry import BUILT_IN, FUSED, MICROSOFT, ML, NEWEST,
 NEWEST_OPSETS = {"": NEWEST, ML: 5, MICROSOFT: 1}
 """The newest whose changes have been reviewed. A later one may give any operator a new meaning."""
 
+_WITHOUT_SEARCH = (
+    "export the model without its search loop, as `optimum-cli export onnx --task "
+    "text-generation-with-past` does"
+)
+# How to export a model again without one of these operators, or without a whole domain.
+_REMEDIES = {
+    f"{MICROSOFT}.nchwc": (
+        "ONNX Runtime laid this file out for one CPU; use the original model, or save it again "
+        "with graph_optimization_level set to ORT_ENABLE_EXTENDED"
+    ),
+    **{
+        f"{MICROSOFT}.{name}": _WITHOUT_SEARCH
+        for name in (
+            *("BeamSearch", "GreedySearch", "Sampling", "WhisperBeamSearch"),
+            *("DecoderMaskedMultiHeadAttention", "DecoderMaskedSelfAttention", "NGramRepeatBlock"),
+        )
+    },
+    **{
+        f"{MICROSOFT}.{name}": (
+            "build the model again with `-e cpu`, and without the options use_paged_attention "
+            "and linear_attn_op"
+        )
+        for name in ("GatedDeltaNet", "PagedAttention", "VarlenCausalConvWithState")
+    },
+}
+
 # How checks and constructors fail on attributes that make no sense.
 _REFUSALS = (ArithmeticError, LookupError, MemoryError, TypeError, ValueError)
 
@@ -31,20 +57,29 @@ def resolve_operators(
     registry = BUILT_IN.overridden_by(_custom_operators(kinds, custom)) if custom else BUILT_IN
     _refuse_unavailable(kinds, registry, allowed)
     for node in nodes:
-        try:
-            _check(node, registry[node])
-        except _REFUSALS as error:
-            raise LoadError(one_line(f"{node}: {error}")) from error
+        if problem := problem_with(node, registry[node]):
+            raise LoadError(one_line(f"{node}: {problem}")) from problem
     return registry
+
+
+def problem_with(node: Node, operator: Operator) -> Exception | None:
+    """What makes the node an invalid use of the operator, if anything does."""
+    try:
+        _check(node, operator)
+    except _REFUSALS as error:
+        return error
+    return None
 
 
 def _check(node: Node, operator: Operator) -> None:
     if not node.outputs:
         raise ValueError("it has no outputs")
     if isinstance(operator, CustomOperator):
-        operator.check(node)
+        operator.check_call(node)
         return
     contract_of(operator, node.version).check(node)
+    if operator.check:
+        operator.check(node)
     if isinstance(operator.function, type) and not node.subgraphs:
         operator.bind(node)
 
@@ -72,6 +107,7 @@ def _refuse_unavailable(
 ) -> None:
     unsupported: dict[str, str] = {}
     disabled: set[str] = set()
+    remedies: set[str] = set()
     for node in nodes:
         operator = registry.find(node.domain, node.op_type, node.version)
         label = _full_name(node) if node.domain else node.op_type
@@ -87,6 +123,7 @@ def _refuse_unavailable(
                 for version in range(NEWEST_OPSETS.get(node.domain, 0))
             )
             unsupported[label] = f"{label} in opset {node.version}" if in_another_opset else label
+            remedies.update(_REMEDIES[key] for key in (label, node.domain) if key in _REMEDIES)
         elif allowed is not None and not (node.op_type in allowed or _full_name(node) in allowed):
             disabled.add(label)
     problems = {
@@ -97,6 +134,7 @@ def _refuse_unavailable(
         f"{problem}: {', '.join(sorted(labels))}" for problem, labels in problems.items() if labels
     )
     if message:
+        message = "; ".join([message, *sorted(remedies)])
         raise UnsupportedOperators(one_line(message), sorted({*unsupported, *disabled}))
 
 

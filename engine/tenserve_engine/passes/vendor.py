@@ -64,7 +64,7 @@ def fused_gemm(edit: Editor, a: Value, b: Value) -> Replacement:
     return _activated(edit, y, name, parameters) if is_float32(a, b) else None
 
 
-@rule(lambda a, b: microsoft.FusedMatMul(a, b))
+@rule(lambda a, b: microsoft.any_of("FusedMatMul", "TransposeMatMul")(a, b))
 def fused_matmul(edit: Editor, a: Value, b: Value) -> Replacement:
     attributes = edit.attributes(edit.result)
     if attributes["transBatchA"] or attributes["transBatchB"] or not is_float32(a, b):
@@ -76,6 +76,18 @@ def fused_matmul(edit: Editor, a: Value, b: Value) -> Replacement:
         order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
         factors.append(edit.add("Transpose", x, perm=order) if transposed else x)
     return edit.add("Mul", edit.add("MatMul", *factors), _scalar(attributes["alpha"]))
+
+
+@rule(lambda x: microsoft.QLinearConv(x))
+def channels_last_convolution(edit: Editor, x: Value) -> Replacement:
+    attributes, others = edit.attributes(edit.result), edit.root.inputs[1:]
+    if not attributes.pop("channels_last"):
+        return edit.add("QLinearConv", x, *others, **attributes)
+    if not x.rank:
+        return None
+    image = edit.add("Transpose", x, perm=(0, x.rank - 1, *range(1, x.rank - 1)))
+    y = edit.add("QLinearConv", image, *others, **attributes)
+    return edit.add("Transpose", y, perm=(0, *range(2, x.rank), 1))
 
 
 def _rescaled_product(edit: Editor, *operands: Value | None) -> Value | None:
@@ -183,6 +195,7 @@ RULES = [
     fused_convolution,
     fused_gemm,
     fused_matmul,
+    channels_last_convolution,
     integer_product,
     dynamic_integer_product,
     projected_attention,

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tenserve_engine.errors import LoadError
-from tenserve_engine.formats.assembly import GraphDraft, NodeDraft
+from tenserve_engine.formats.assembly import GraphDraft, Key, NodeDraft
 from tenserve_engine.ir import Array
 
 # For each attribute that spells a tensor out: the type of its items, their dtype, and its rank.
@@ -22,17 +22,28 @@ def lift_constants(graph: GraphDraft, seen: set[GraphDraft]) -> None:
     if graph in seen:
         return
     seen.add(graph)
-    nodes = []
+    nodes, weights = [], dict(graph.constants)
     for node in graph.nodes:
         if (node.domain, node.op_type) == ("", "Constant"):
             array = _value(node)
-            graph.constants.append((node.outputs[0], array))
+            add_weight(weights, node.outputs[0], array)
             continue
         nodes.append(node)
         for attribute in node.attributes.values():
             if isinstance(attribute, GraphDraft):
                 lift_constants(attribute, seen)
-    graph.nodes = nodes
+    graph.nodes, graph.constants = nodes, list(weights.items())
+
+
+def add_weight(weights: dict[Key, Array], name: Key, array: Array) -> None:
+    """Exporters, quantizers and graph editors sometimes write one weight twice."""
+    if name in weights and _contents(weights[name]) != _contents(array):
+        raise LoadError(f"two different weights are named {str(name)!r}")
+    weights[name] = array
+
+
+def _contents(array: Array) -> tuple[object, ...]:
+    return array.dtype, array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _value(node: NodeDraft) -> Array:

@@ -8,11 +8,13 @@ from onnx import AttributeProto, GraphProto, NodeProto, OperatorSetIdProto, Valu
 
 from tenserve_engine.errors import LoadError
 from tenserve_engine.formats.assembly import GraphDraft, Key, NodeDraft
+from tenserve_engine.formats.onnx.constants import add_weight
+from tenserve_engine.formats.onnx.opsets import UNDECLARED
 from tenserve_engine.formats.onnx.tensors import TensorDecoder
 from tenserve_engine.formats.onnx.text import text
 from tenserve_engine.formats.onnx.types import TypeDecoder
 from tenserve_engine.ir import Array, ValueType
-from tenserve_engine.ops.registry import ML
+from tenserve_engine.ops.registry import ML, NEWEST
 from tenserve_engine.ops.schemas import schema_of
 
 _Message = TypeVar("_Message")
@@ -74,10 +76,7 @@ class GraphDecoder:
             *(_weight(t.name, self.tensors.dense, t) for t in graph.initializer),
             *(_weight(t.values.name, self.tensors.sparse, t) for t in graph.sparse_initializer),
         ):
-            # Quantizers and graph editors sometimes write one weight twice.
-            if name in weights and _contents(weights[name]) != _contents(array):
-                raise LoadError(f"two different weights are named {name!r}")
-            weights[name] = array
+            add_weight(weights, name, array)
         return GraphDraft(
             [name for name in _names(graph.input, "input") if name not in weights],
             _names(graph.output, "output"),
@@ -105,12 +104,8 @@ class GraphDecoder:
         )
         if not draft.op_type:
             raise LoadError(f"{draft} names no operator")
-        if draft.domain in ("", ML) and draft.domain not in self.opsets:
-            raise LoadError(
-                f"{draft} needs an opset of {draft.domain or 'ai.onnx'!r}, which the file "
-                "does not declare; it may be truncated"
-            )
-        draft.version = self.opsets.get(draft.domain, 1)
+        unknown = UNDECLARED if draft.domain in ("", ML) else 1
+        draft.version = self.opsets.get(draft.domain, unknown)
         if node.attribute:
             draft.attributes = _within(draft, self.attributes, node.attribute)
         if draft.outputs and draft.outputs[-1] is None and _counts_outputs(draft):
@@ -176,7 +171,7 @@ class _Unused:
 
 def _counts_outputs(node: NodeDraft) -> bool:
     """Whether the number of outputs is part of the node's meaning, as it is for Split."""
-    schema = schema_of(node.domain, node.op_type, node.version)
+    schema = schema_of(node.domain, node.op_type, min(node.version, NEWEST))
     variadic = defs.OpSchema.FormalParameterOption.Variadic
     return schema is not None and any(output.option == variadic for output in schema.outputs)
 
@@ -192,10 +187,6 @@ def _weight(name: str, decode: Callable[[_Message], Array], tensor: _Message) ->
     if not name:
         raise LoadError("a weight has no name")
     return text(name), _within(f"weight {text(name)!r}", decode, tensor)
-
-
-def _contents(array: Array) -> tuple[object, ...]:
-    return array.dtype, array.shape, array.tolist() if array.dtype.hasobject else array.tobytes()
 
 
 def _names(values: Iterable[ValueInfoProto], role: str) -> list[Key]:

@@ -7,6 +7,7 @@ from tenserve_engine.formats.onnx.constants import lift_constants
 from tenserve_engine.formats.onnx.external import ExternalData
 from tenserve_engine.formats.onnx.functions import inline_functions
 from tenserve_engine.formats.onnx.graphs import GraphDecoder, opsets_of
+from tenserve_engine.formats.onnx.opsets import choose_undeclared_opsets
 from tenserve_engine.formats.onnx.tensors import TensorDecoder
 from tenserve_engine.formats.onnx.text import properties, text
 from tenserve_engine.formats.onnx.types import TypeDecoder
@@ -30,6 +31,7 @@ def read_onnx(contents: Contents, external: ExternalData) -> Source:
         raise LoadError("the graph has no outputs")
     lift_constants(draft, set())
     graph = assemble(draft)
+    choose_undeclared_opsets(graph)
     # Older files must list every weight as an input, so there it does not mean a default.
     listed = {text(value.name) for value in model.graph.input}
     has_defaults = model.ir_version >= _FIRST_IR_WITH_DEFAULTS

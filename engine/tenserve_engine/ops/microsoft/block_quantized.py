@@ -1,7 +1,7 @@
 """Operators whose weights are packed into bytes and quantized in blocks."""
 
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -27,7 +27,7 @@ def _byte_table(bits: int) -> Array:
     return fields.astype(np.float32).view(f"V{32 // bits}").ravel()
 
 
-def _unpacked(packed: Array, bits: int) -> Array:
+def unpacked(packed: Array, bits: int) -> Array:
     """The fields of each byte along the last axis, as a new float32 array."""
     if bits == 8:
         return packed.astype(np.float32)
@@ -59,7 +59,7 @@ class BlockWeights(NamedTuple):
 
     def dequantized(self, outputs: slice = slice(None)) -> Array:
         """These rows of the float32 [N, K] weight."""
-        values = _unpacked(self.packed[outputs], self.bits)
+        values = unpacked(self.packed[outputs], self.bits)
         scales, zero_points = self.scales[outputs], self.zero_points[outputs]
         if self.block_of is not None:
             values[:, : self.depth] -= zero_points[:, self.block_of]
@@ -69,6 +69,14 @@ class BlockWeights(NamedTuple):
             blocks -= zero_points[..., None]
             blocks *= scales[..., None]
         return values[:, : self.depth]
+
+    def times(self, vectors: Array) -> Array:
+        """The [M, N] product with these [M, K] inputs."""
+        width = len(self.packed)
+        y = np.empty((len(vectors), width), vectors.dtype)
+        for outputs in runs(width, max(_PANEL_ELEMENTS // self.depth, len(vectors))):
+            np.matmul(vectors, self.dequantized(outputs).T, out=y[:, outputs])
+        return y
 
 
 @op(
@@ -116,7 +124,7 @@ class MatMulNBits:
             zero_points = np.broadcast_to(np.float32(2 ** (bits - 1)), scales.shape)
         elif zero_points.dtype == np.uint8:
             octets = _as_matrix("zero_points", zero_points, width, ceil_divide(blocks * bits, 8))
-            zero_points = _unpacked(octets, bits)[:, :blocks]
+            zero_points = unpacked(octets, bits)[:, :blocks]
         else:
             zero_points = _as_matrix("zero_points", widened(zero_points), width, blocks)
         if block_of is not None:
@@ -139,11 +147,10 @@ class MatMulNBits:
     ) -> Array:
         require_shape("the input", x, *x.shape[:-1], self.depth)
         vectors = widened(x).reshape(-1, self.depth)
-        y = np.zeros((len(vectors), self.width), vectors.dtype)
         if packed.size:
-            weights = self.weights(packed, scales, zero_points, block_of)
-            for outputs in runs(self.width, max(_PANEL_ELEMENTS // self.depth, len(vectors))):
-                np.matmul(vectors, weights.dequantized(outputs).T, out=y[:, outputs])
+            y = self.weights(packed, scales, zero_points, block_of).times(vectors)
+        else:
+            y = np.zeros((len(vectors), self.width), vectors.dtype)
         if bias is not None:
             require_shape("the bias", bias, self.width)
             y += widened(bias)
@@ -180,12 +187,11 @@ def gather_block_quantized(
     zero_points: Array | None = None,
     /,
     *,
-    bits: int = 4,
+    bits: Literal[2, 4, 8] = 4,
     block_size: int = 128,
     gather_axis: int = 0,
     quantize_axis: int = 1,
 ) -> Array:
-    require_choice("bits", bits, (2, 4, 8))
     axis, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
     require_axes("scales", scales, data.ndim)
     fields = _fields_per_byte(data.dtype, bits)
@@ -202,7 +208,7 @@ def gather_block_quantized(
 
     def pick(x: Array, at: Array) -> Array:
         picked = x[*lead, at]
-        return _unpacked(picked, bits) if x.dtype == np.uint8 else picked.astype(np.float32)
+        return unpacked(picked, bits) if x.dtype == np.uint8 else picked.astype(np.float32)
 
     def for_each_value(x: Array) -> Array:
         picked = pick(x, wanted // block_size if axis == blocked else wanted)

@@ -74,7 +74,11 @@ class RotaryEmbedding(Rotary):
             by_cache = not self._rotated or not self._heads
             count = x.shape[2] // max(1, 2 * cos.shape[1]) if by_cache else self._heads
             heads = split_heads("the input", x, count)
-        require_shape("cos_cache", cos, len(cos), (self._rotated or heads.shape[3]) // 2)
+        pairs = (self._rotated or heads.shape[3]) // 2
+        if pairs < cos.shape[1] == heads.shape[3] // 2:
+            # ONNX Runtime reads a cache as wide as the head in rows of the rotated width.
+            cos, sin = (t.reshape(-1)[: len(t) * pairs].reshape(-1, pairs) for t in (cos, sin))
+        require_shape("cos_cache", cos, len(cos), pairs)
         return heads, *angles_at(_positions(ids, len(x), heads.shape[2]), cos, sin)
 
 

@@ -8,12 +8,11 @@ from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.batch_rules import batch_first
-from tenserve_engine.ops.microsoft.quantized_products import gemm_shape
 from tenserve_engine.ops.nn.activations import named_activation
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.normalization import layer_normalization, rms_normalization
-from tenserve_engine.ops.nn.operands import require_axes, require_shape
-from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, op
+from tenserve_engine.ops.nn.operands import require_shape
+from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, alias, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import activations, erf, products
@@ -105,13 +104,16 @@ def fused_matmul(
     return y.astype(a.dtype, copy=False)
 
 
-def _fused_gemm_rows(site: Site, position: int, axis: int) -> int | None:
-    if position == 2:
-        return 0 if batch_rules.broadcasting(site, position, axis) == 0 else None
-    return 0 if position == 0 and axis == bool(site["transA"]) else None
+alias(fused_matmul, "TransposeMatMul", domain=MICROSOFT)
 
 
-@op("FusedGemm", domain=MICROSOFT, shape=gemm_shape, dtype=input_dtype, rows=_fused_gemm_rows)
+@op(
+    "FusedGemm",
+    domain=MICROSOFT,
+    shape=products.gemm_shape,
+    dtype=input_dtype,
+    rows=products.gemm_rows,
+)
 class FusedGemm:
     def __init__(
         self,
@@ -130,7 +132,6 @@ class FusedGemm:
         self.gemm = partial(products.gemm, alpha=alpha, beta=beta, transA=transA, transB=transB)
 
     def __call__(self, a: Array, b: Array, c: Array | None = None, /) -> Array:
-        require_axes("A", a, 2)
         return self.activation(self.gemm(a, b, c))
 
 

@@ -10,15 +10,16 @@ from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.nn import pooling
+from tenserve_engine.ops.nn.quantized import products
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear, round_to
 from tenserve_engine.ops.nn.softmax import flattened, softmax
-from tenserve_engine.ops.nn.windows import Window
+from tenserve_engine.ops.nn.windows import PoolingWindow, Window
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor import activations, arithmetic, joining
+from tenserve_engine.ops.tensor import activations, arithmetic, joining, logic
 from tenserve_engine.ops.tensor.operands import scalar
-from tenserve_engine.ops.tensor.shared_rules import same_axis
+from tenserve_engine.ops.tensor.shared_rules import same_axis, static
 
 
 def _real(x: Array, scale: Array, zero: Array | None) -> Array:
@@ -60,6 +61,33 @@ def _declare_binary(name: str, function: Callable[[Array, Array], Array]) -> Non
 
 _declare_binary("QLinearAdd", arithmetic.add)
 _declare_binary("QLinearMul", arithmetic.mul)
+
+
+def _where_rows(site: Site, position: int, axis: int) -> int | None:
+    return batch_rules.broadcasting(site, position, axis) if position in (0, 1, 4) else None
+
+
+@op(
+    "QLinearWhere",
+    domain=MICROSOFT,
+    shape=lambda site: broadcast_shapes(site.shape(0), site.shape(1), site.shape(4)),
+    dtype=lambda site: site.dtype(1),
+    rows=_where_rows,
+)
+def qlinear_where(
+    condition: Array,
+    a: Array,
+    a_scale: Array,
+    a_zero: Array,
+    b: Array,
+    b_scale: Array,
+    b_zero: Array,
+    y_scale: Array,
+    y_zero: Array,
+    /,
+) -> Array:
+    y = logic.where(condition, _real(a, a_scale, a_zero), _real(b, b_scale, b_zero))
+    return _stored(y, a.dtype, y_scale, y_zero)
 
 
 class _Unary:
@@ -106,11 +134,11 @@ def _in_layout(pool: Callable[[Array], Array], channels_last: int) -> Callable[[
 
 
 def _pooled_shape(site: Site) -> Shape:
-    shape, last = site.shape(0), site["channels_last"]
+    shape, last = site.shape(0), site.attributes.get("channels_last", 1)
     image = shape[1:-1] if last else shape[2:]
     sizes: Shape = (1,) * len(image)
     if "kernel_shape" in site.attributes:
-        sizes = Window.of(site.attributes).output_sizes(image, site["kernel_shape"])
+        sizes = PoolingWindow.of(site.attributes).output_sizes(image, site["kernel_shape"])
     return (shape[0], *sizes, shape[-1]) if last else (*shape[:2], *sizes)
 
 
@@ -154,6 +182,92 @@ class QLinearAveragePool(_Unary):
             strides=strides,
         )
         self.function = _in_layout(pool, channels_last)
+
+
+@op(
+    "NhwcMaxPool",
+    domain=MICROSOFT,
+    shape=_pooled_shape,
+    dtype=input_dtype,
+    rows=batch_rules.first_axis,
+)
+class NhwcMaxPool:
+    def __init__(
+        self,
+        *,
+        kernel_shape: Ints,
+        auto_pad: str = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: Ints = (),
+        pads: Ints = (),
+        strides: Ints = (),
+    ) -> None:
+        self.pool = pooling.MaxPool(
+            kernel_shape=kernel_shape,
+            auto_pad=auto_pad,
+            ceil_mode=ceil_mode,
+            dilations=dilations,
+            pads=pads,
+            strides=strides,
+        )
+
+    def __call__(self, x: Array, /) -> Array:
+        return np.moveaxis(np.asarray(self.pool(np.moveaxis(x, -1, 1))), 1, -1)
+
+
+def _convolved_shape(site: Site) -> Shape:
+    shape, weight, last = site.shape(0), site.shape(3), site["channels_last"]
+    image = shape[1:-1] if last else shape[2:]
+    sizes = Window.of(site.attributes).output_sizes(image, tuple(static(weight[2:])))
+    return (shape[0], *sizes, weight[0]) if last else (shape[0], weight[0], *sizes)
+
+
+@op(
+    "QLinearConv",
+    domain=MICROSOFT,
+    shape=_convolved_shape,
+    dtype=lambda site: site.dtype(7),
+    rows=batch_rules.first_axis,
+)
+class QLinearConv:
+    """The standard's operator, for images whose channels may come last."""
+
+    def __init__(
+        self,
+        *,
+        auto_pad: str = "NOTSET",
+        channels_last: int = 0,
+        dilations: Ints = (),
+        group: int = 1,
+        kernel_shape: Ints = (),
+        pads: Ints = (),
+        strides: Ints = (),
+    ) -> None:
+        self.channels_last = channels_last
+        self.convolution = products.QLinearConv(
+            auto_pad=auto_pad,
+            dilations=dilations,
+            group=group,
+            kernel_shape=kernel_shape,
+            pads=pads,
+            strides=strides,
+        )
+
+    def __call__(
+        self,
+        x: Array,
+        x_scale: Array,
+        x_zero: Array,
+        weight: Array,
+        w_scale: Array,
+        w_zero: Array,
+        y_scale: Array,
+        y_zero: Array,
+        bias: Array | None = None,
+        /,
+    ) -> Array:
+        others = x_scale, x_zero, weight, w_scale, w_zero, y_scale, y_zero, bias
+        return _in_layout(lambda image: self.convolution(image, *others), self.channels_last)(x)
 
 
 def _joined_shape(site: Site) -> Shape:

@@ -1,5 +1,7 @@
 """CDist, which skl2onnx writes for nearest neighbours and Gaussian processes when asked to."""
 
+from typing import Literal
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
@@ -26,9 +28,9 @@ def squared_distances(a: Array, b: Array) -> Array:
     dtype=input_dtype,
     rows=lambda site, position, axis: position if axis == 0 else None,
 )
-def cdist(a: Array, b: Array, /, *, metric: str = "sqeuclidean") -> Array:
-    if metric not in ("euclidean", "sqeuclidean"):
-        raise OperatorError(f"metric must be euclidean or sqeuclidean, not {metric!r}")
+def cdist(
+    a: Array, b: Array, /, *, metric: Literal["euclidean", "sqeuclidean"] = "sqeuclidean"
+) -> Array:
     if a.ndim != 2 or a.shape[1:] != b.shape[1:]:
         raise OperatorError(
             f"it needs two matrices of equal width, not {list(a.shape)} and {list(b.shape)}"

@@ -1,6 +1,7 @@
 """Scaling, filling, picking and joining columns of features."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
@@ -24,6 +25,8 @@ def _check_per_feature(name: str, values: Array, x: Array) -> None:
 @op("Scaler", domain=ML, shape=like_input, rows=all_but_last)
 class Scaler:
     def __init__(self, *, offset: tuple[float, ...] = (), scale: tuple[float, ...] = ()) -> None:
+        if not offset and not scale:
+            raise OperatorError("it has neither an offset nor a scale")
         self._offset = np.array(offset or [0], np.float32)
         self._scale = np.array(scale or [1], np.float32)
 
@@ -59,16 +62,14 @@ class Imputer:
 
 
 @op("Normalizer", domain=ML, shape=like_input, rows=all_but_last)
-def normalizer(x: Array, /, *, norm: str = "MAX") -> Array:
+def normalizer(x: Array, /, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Array:
     features = feature_rows(x).astype(np.float32, copy=False)
     if norm == "MAX":
         divisor = np.fmax.reduce(features, 1, keepdims=True, initial=-np.inf)
     elif norm == "L1":
         divisor = np.abs(features).sum(1, keepdims=True)
-    elif norm == "L2":
-        divisor = np.sqrt(np.square(features).sum(1, keepdims=True))
     else:
-        raise OperatorError(f"norm must be MAX, L1 or L2, not {norm!r}")
+        divisor = np.sqrt(np.square(features).sum(1, keepdims=True))
     divisor[divisor == 0] = 1
     y: Array = features / divisor
     return y.reshape(x.shape)

@@ -1,7 +1,7 @@
 """Between maps and tensors. A map is a dict."""
 
 import itertools
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -84,10 +84,13 @@ def _cast_shape(site: Site) -> PartialShape:
 
 @op("CastMap", domain=ML, shape=_cast_shape, dtype=lambda site: _CASTS[site["cast_to"]])
 def cast_map(
-    x: dict[int, Any], /, *, cast_to: str = "TO_FLOAT", map_form: str = "DENSE", max_map: int = 1
+    x: dict[int, Any],
+    /,
+    *,
+    cast_to: Literal["TO_FLOAT", "TO_INT64", "TO_STRING"] = "TO_FLOAT",
+    map_form: Literal["DENSE", "SPARSE"] = "DENSE",
+    max_map: int = 1,
 ) -> Array:
-    if cast_to not in _CASTS or map_form not in ("DENSE", "SPARSE"):
-        raise OperatorError(f"it cannot cast {cast_to!r} in the form {map_form!r}")
     keys, values = np.array(list(_entries(x)), np.int64), _values_of(x)
     if cast_to == "TO_STRING" and values.dtype != dtypes.STRING:
         values = np.array([f"{value:f}" for value in values.tolist()], object)

@@ -14,24 +14,24 @@ Activation: TypeAlias = Callable[[Array], Array]
 """Gives a new array."""
 
 
-def _affine(x: Array, /, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
+def affine(x: Array, /, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
     return x * alpha + beta
 
 
-def _scaled_tanh(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+def scaled_tanh(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
     y: Array = alpha * np.tanh(x * beta)
     return y
 
 
 _BY_NAME: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
-    "affine": (_affine, ("alpha", "beta")),
+    "affine": (affine, ("alpha", "beta")),
     "clip": (activations.clip_by_attributes, ("min", "max")),
     "elu": (activations.elu, ("alpha",)),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
     "hardswish": (activations.hard_swish, ()),
     "leakyrelu": (activations.leaky_relu, ("alpha",)),
     "relu": (activations.relu, ()),
-    "scaledtanh": (_scaled_tanh, ("alpha", "beta")),
+    "scaledtanh": (scaled_tanh, ("alpha", "beta")),
     "selu": (activations.selu, ("alpha", "gamma")),
     "sigmoid": (activations.sigmoid, ()),
     "softplus": (activations.softplus, ()),

@@ -1,5 +1,7 @@
 """Classification losses."""
 
+from typing import Literal
+
 import numpy as np
 
 from tenserve_engine.ir import Array
@@ -7,7 +9,7 @@ from tenserve_engine.ops.nn.operands import require_shape, require_within
 from tenserve_engine.ops.nn.softmax import log_softmax
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice, require_rank
+from tenserve_engine.ops.tensor.operands import require_rank
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -27,9 +29,8 @@ def negative_log_likelihood(
     /,
     *,
     ignore_index: int | None = None,
-    reduction: str = "mean",
+    reduction: Literal["none", "sum", "mean"] = "mean",
 ) -> Array:
-    require_choice("reduction", reduction, ("none", "sum", "mean"))
     require_rank(x, 2)
     require_shape("the target", target, len(x), *x.shape[2:])
     counted = (
@@ -58,7 +59,7 @@ def softmax_cross_entropy(
     /,
     *,
     ignore_index: int | None = None,
-    reduction: str = "mean",
+    reduction: Literal["none", "sum", "mean"] = "mean",
 ) -> tuple[Array, Array]:
     logs = log_softmax(widened(scores), axis=1)
     loss = negative_log_likelihood(

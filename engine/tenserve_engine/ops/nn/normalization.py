@@ -1,19 +1,20 @@
 """Normalizations. Variances are taken about the mean, so a large offset costs no precision."""
 
 import math
+from typing import Literal
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, DType, dtypes
+from tenserve_engine.ir import Array, DType, Node, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import batch_rules
-from tenserve_engine.ops.nn.operands import per_channel, positive, require_shape
+from tenserve_engine.ops.nn.operands import Positive, per_channel, positive, require_shape
 from tenserve_engine.ops.nn.pooling import spatial_sum
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice, require_rank
+from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_rank
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.strided import is_channels_last
 
@@ -181,7 +182,7 @@ def group_normalization(
     bias: Array,
     /,
     *,
-    num_groups: int,
+    num_groups: Positive,
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> Array:
@@ -192,7 +193,7 @@ def group_normalization(
 
 @op("GroupNormalization", since=18, until=20, shape=like_input, rows=batch_rules.first_axis)
 def group_normalization_scaled_by_group(
-    x: Array, scale: Array, bias: Array, /, *, num_groups: int, epsilon: float = 1e-5
+    x: Array, scale: Array, bias: Array, /, *, num_groups: Positive, epsilon: float = 1e-5
 ) -> Array:
     members = _channels_per_group(x, num_groups)
     require_shape("the scale", scale, num_groups)
@@ -211,7 +212,20 @@ def _batch_rows(site: Site, position: int, axis: int) -> int | None:
     return axis if position == 0 and kept and not trains else None
 
 
-@op("BatchNormalization", since=14, shape=_batch_shapes, rows=_batch_rows)
+def _check_batch_outputs(node: Node) -> None:
+    if len(node.outputs) > 1 and not node.attributes.get("training_mode"):
+        raise OperatorError(
+            "only training gives running statistics; export the model for inference"
+        )
+
+
+@op(
+    "BatchNormalization",
+    since=14,
+    shape=_batch_shapes,
+    rows=_batch_rows,
+    check=_check_batch_outputs,
+)
 def batch_normalization(
     x: Array,
     scale: Array,
@@ -223,12 +237,7 @@ def batch_normalization(
     epsilon: float = 1e-5,
     momentum: float = 0.9,
     training_mode: int = 0,
-    output_count: int = 1,
 ) -> tuple[Array, ...]:
-    if output_count > 1 and not training_mode:
-        raise OperatorError(
-            "only training gives running statistics; export the model for inference"
-        )
     require_rank(x, 1)
     values = widened(x[:, None] if x.ndim == 1 else x)
     center = per_channel("the mean", widened(mean), values)
@@ -248,7 +257,14 @@ def batch_normalization(
     return y.reshape(x.shape).astype(x.dtype, copy=False), *running
 
 
-@op("BatchNormalization", since=6, until=13, shape=_batch_shapes, rows=_batch_rows)
+@op(
+    "BatchNormalization",
+    since=6,
+    until=13,
+    shape=_batch_shapes,
+    rows=_batch_rows,
+    check=_check_batch_outputs,
+)
 def batch_normalization_for_inference(
     x: Array,
     scale: Array,
@@ -261,20 +277,18 @@ def batch_normalization_for_inference(
     is_test: int = 1,
     momentum: float = 0.9,
     spatial: int = 1,
-    output_count: int = 1,
 ) -> Array:
     """Before opset 14 it is the number of outputs that asks for training."""
     parameters = [scale, bias, mean, variance]
     values = x
     if not spatial and scale.ndim > 1:
         values, parameters = _as_rows(x, 1), [parameter.ravel() for parameter in parameters]
-    (y,) = batch_normalization(values, *parameters, epsilon=epsilon, output_count=output_count)
+    (y,) = batch_normalization(values, *parameters, epsilon=epsilon)
     return y.reshape(x.shape)
 
 
 @op("LpNormalization", shape=like_input, rows=batch_rules.all_but("axis"))
-def lp_normalization(x: Array, /, *, axis: int = -1, p: int = 2) -> Array:
-    require_choice("p", p, (1, 2))
+def lp_normalization(x: Array, /, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
     wide = widened(x)
     terms = np.abs(wide) if p == 1 else wide * wide
     norm = np.add.reduce(terms, normalize_axis(axis, x.ndim), keepdims=True) ** (1 / p)
@@ -288,7 +302,7 @@ def _all_but_channels(site: Site, position: int, axis: int) -> int | None:
 
 @op("LRN", shape=like_input, rows=_all_but_channels)
 def local_response_normalization(
-    x: Array, /, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
+    x: Array, /, *, size: Positive, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
     require_rank(x, 2)
     wide = widened(x)

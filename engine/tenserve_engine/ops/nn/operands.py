@@ -1,5 +1,7 @@
 """Checks on the operands and attributes of neural network operators."""
 
+from typing import Annotated, TypeAlias
+
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
 
@@ -8,6 +10,10 @@ def positive(name: str, value: int) -> int:
     if value < 1:
         raise OperatorError(f"{name} is {value}; it must be at least 1")
     return value
+
+
+Positive: TypeAlias = Annotated[int, positive]
+"""An attribute that is refused at load unless it is at least 1."""
 
 
 def require_shape(name: str, x: Array, *shape: int) -> None:

@@ -10,7 +10,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.nn.operands import require_shape, require_within
-from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
+from tenserve_engine.ops.nn.windows import Geometry, PoolingWindow, TransposedWindow
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.operands import require_choice, require_rank
@@ -20,7 +20,9 @@ from tenserve_engine.ops.tensor.strided import reduce_axes
 
 def pooled_shape(site: Site) -> Shape:
     shape = site.shape(0)
-    return *shape[:2], *Window.of(site.attributes).output_sizes(shape[2:], site["kernel_shape"])
+    return *shape[:2], *PoolingWindow.of(site.attributes).output_sizes(
+        shape[2:], site["kernel_shape"]
+    )
 
 
 def globally_pooled_shape(site: Site) -> Shape:
@@ -84,7 +86,7 @@ class MaxPool:
         strides: Ints = (),
         output_count: int = 1,
     ) -> None:
-        self.window = Window.of(locals())
+        self.window = PoolingWindow.of(locals())
         require_choice("storage_order", storage_order, (0, 1))
         self.column_major = bool(storage_order)
         self.wants_indices = output_count > 1
@@ -114,8 +116,10 @@ def _lowest(x: Array) -> float:
     return np.iinfo(x.dtype).min if x.dtype.kind in "iu" else -np.inf
 
 
-@op("AveragePool", shape=pooled_shape, rows=images_and_channels)
+@op("AveragePool", since=19, shape=pooled_shape, rows=images_and_channels)
 class AveragePool:
+    pads_overhang = False
+
     def __init__(
         self,
         *,
@@ -127,7 +131,7 @@ class AveragePool:
         pads: Ints = (),
         strides: Ints = (),
     ) -> None:
-        self.window = Window.of(locals())
+        self.window = PoolingWindow.of(locals() | {"pads_overhang": self.pads_overhang})
         self.counts_padding = bool(count_include_pad)
 
     def __call__(self, x: Array, /) -> Array:
@@ -135,6 +139,13 @@ class AveragePool:
         y = _reduce_windows(widened(x), geometry, np.add, 0)
         y /= math.prod(_window_sizes(geometry, self.counts_padding))
         return y.astype(x.dtype, copy=False)
+
+
+@op("AveragePool", until=18, shape=pooled_shape, rows=images_and_channels)
+class EarlyAveragePool(AveragePool):
+    """With `count_include_pad`, a window that is larger than the input divides by its full size."""
+
+    pads_overhang = True
 
 
 @lru_cache(maxsize=256)
@@ -167,7 +178,7 @@ class LpPool:
         pads: Ints = (),
         strides: Ints = (),
     ) -> None:
-        self.window = Window.of(locals())
+        self.window = PoolingWindow.of(locals())
         self.p = _exponent(p)
 
     def __call__(self, x: Array, /) -> Array:

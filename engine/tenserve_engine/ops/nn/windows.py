@@ -113,7 +113,7 @@ class Window:
     def _resolve(self, sizes: Ints, kernel: Ints) -> Geometry:
         axes = self._axes(len(sizes), kernel)
         outputs = tuple(dims.evaluate(size, {}) for size in self.output_sizes(sizes, kernel))
-        if any(n < 0 or (n == 0 < size) for n, size in zip(outputs, sizes, strict=True)):
+        if any(map(self._is_too_small, sizes, outputs)):
             raise OperatorError(
                 f"an input of spatial size {list(sizes)} is too small for a window of "
                 f"{[axis.span for axis in axes]} with pads {list(self.pads)}; send a larger one"
@@ -121,6 +121,9 @@ class Window:
         _, strides, dilations, *_ = zip(*axes, strict=True)
         before, after = zip(*map(self._padding, sizes, outputs, axes), strict=True)
         return Geometry(sizes, outputs, kernel, strides, dilations, before, after)
+
+    def _is_too_small(self, size: int, output: int) -> bool:
+        return output < 0 or output == 0 < size
 
     def _output_size(self, size: Dim, axis: _Axis) -> Dim:
         if self._keeps_size:
@@ -156,6 +159,35 @@ class Window:
         pads = _sized("pads", () if self.auto_pad == "VALID" else self.pads, 2 * rank, 0)
         spans = map(_span, kernel, dilations)
         return list(map(_Axis, spans, strides, dilations, pads[:rank], pads[rank:]))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingWindow(Window):
+    """As in ONNX Runtime, an input that is less than a stride too short still gets one window."""
+
+    pads_overhang: bool = False
+    """What that window lacks counts as padding, as it does for AveragePool before opset 19."""
+
+    def _is_too_small(self, size: int, output: int) -> bool:
+        return output < 0
+
+    def _output_size(self, size: Dim, axis: _Axis) -> Dim:
+        shortest = axis.span - axis.before - axis.after
+        if self._keeps_size or self.ceil_mode or axis.stride == 1 or shortest <= 1:
+            return super()._output_size(size, axis)
+        return dims.apply(_pooled_size, size, shortest, axis.stride)
+
+    def _padding(self, size: int, output: int, axis: _Axis) -> tuple[int, int]:
+        before, after = super()._padding(size, output, axis)
+        if self.pads_overhang and not self.ceil_mode:
+            after = max(after, axis.span - before - size)
+        return before, after
+
+
+def _pooled_size(size: int, shortest: int, stride: int) -> int:
+    """The standard's formula, with the quotient rounded toward zero."""
+    room = size - shortest
+    return (room // stride if room >= 0 else -(-room // stride)) + 1 if size else 0
 
 
 @dataclass(frozen=True, kw_only=True)

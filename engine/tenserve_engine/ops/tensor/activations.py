@@ -1,6 +1,6 @@
 """Activation functions."""
 
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -195,5 +195,5 @@ def swiglu(gate: Array, linear: Array, /, *, alpha: float = 1.0) -> Array:
 
 @op("GeGLU", since=29, shape=like_input, rows=broadcasting)
 @in_float
-def geglu(gate: Array, linear: Array, /, *, approximate: str = "none") -> Array:
+def geglu(gate: Array, linear: Array, /, *, approximate: Literal["none", "tanh"] = "none") -> Array:
     return _gated(gelu(gate, approximate=approximate), widened(linear))

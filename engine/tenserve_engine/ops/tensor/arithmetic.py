@@ -2,6 +2,7 @@
 
 import operator
 from functools import reduce
+from typing import Literal
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import mixed_types, require_choice, unbroadcastable
+from tenserve_engine.ops.tensor.operands import mixed_types, unbroadcastable
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import BROADCASTING, each_element
 
@@ -73,8 +74,7 @@ def _remainder_values(site: Site) -> Array:
 
 
 @op("Mod", since=10, values=_remainder_values, **BROADCASTING)
-def mod(a: Array, b: Array, /, *, fmod: int = 0) -> Array:
-    require_choice("fmod", fmod, (0, 1))
+def mod(a: Array, b: Array, /, *, fmod: Literal[0, 1] = 0) -> Array:
     if a.dtype.kind in "iu":
         _require_nonzero(b)
     remainder = combine(np.fmod if fmod else np.remainder, widened(a), widened(b))

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -13,7 +13,6 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.logic import is_nonzero
-from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import UNARY, RulesWithValues
 
@@ -29,7 +28,13 @@ _SATURATES_AT: dict[DType, float] = {
 }
 
 
-def convert(x: Array, dtype: DType, *, saturate: int = 1, round_mode: str = "up") -> Array:
+def convert(
+    x: Array,
+    dtype: DType,
+    *,
+    saturate: int = 1,
+    round_mode: Literal["up", "down", "nearest"] = "up",
+) -> Array:
     """What Cast does in the newest opset."""
     if x.dtype == dtype:
         return x
@@ -57,9 +62,10 @@ def _is_native(dtype: DType) -> bool:
     return dtype.num < _FIRST_USER_TYPE
 
 
-def _to_power_of_two(x: Array, saturate: int, round_mode: str) -> Array:
+def _to_power_of_two(
+    x: Array, saturate: int, round_mode: Literal["up", "down", "nearest"]
+) -> Array:
     """float8e8m0 holds 2**-127 to 2**127 as a biased exponent, and 255 for NaN."""
-    require_choice("round_mode", round_mode, ("up", "down", "nearest"))
     magnitude = abs(x).astype(np.float64)
     inside = magnitude.clip(2.0**-127, 2.0**127)
     fraction, exponent = np.frexp(inside)
@@ -130,7 +136,9 @@ def cast_before_24(x: Array, /, *, to: int, saturate: int = 1) -> Array:
 
 
 @op("Cast", since=24, dtype=dtype_attribute("to"), **_CAST)
-def cast(x: Array, /, *, to: int, saturate: int = 1, round_mode: str = "up") -> Array:
+def cast(
+    x: Array, /, *, to: int, saturate: int = 1, round_mode: Literal["up", "down", "nearest"] = "up"
+) -> Array:
     return convert(x, dtypes.from_code(to), saturate=saturate, round_mode=round_mode)
 
 
@@ -140,7 +148,14 @@ def cast_like_before_24(x: Array, like: Array, /, *, saturate: int = 1) -> Array
 
 
 @op("CastLike", since=24, **_CAST)
-def cast_like(x: Array, like: Array, /, *, saturate: int = 1, round_mode: str = "up") -> Array:
+def cast_like(
+    x: Array,
+    like: Array,
+    /,
+    *,
+    saturate: int = 1,
+    round_mode: Literal["up", "down", "nearest"] = "up",
+) -> Array:
     return convert(x, like.dtype, saturate=saturate, round_mode=round_mode)
 
 

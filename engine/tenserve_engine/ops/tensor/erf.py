@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from typing import Literal
 
 import numpy as np
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import in_float
 from tenserve_engine.ops.tensor.shared_rules import UNARY
 
@@ -98,8 +98,7 @@ def erf(x: Array, /) -> Array:
 
 @op("Gelu", since=20, **UNARY)
 @in_float
-def gelu(x: Array, /, *, approximate: str = "none") -> Array:
-    require_choice("approximate", approximate, GELU_EXPONENTS)
+def gelu(x: Array, /, *, approximate: Literal["none", "tanh"] = "none") -> Array:
 
     def gated(block: Array) -> Array:
         result = _odd_polynomial(block, GELU_EXPONENTS[approximate])

@@ -2,12 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, compress, pairwise
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
+from tenserve_engine.ir.assumptions import assume_equal, assume_nonnegative
 from tenserve_engine.ops.batch_rules import all_but, broadcasting
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
@@ -26,11 +27,32 @@ from tenserve_engine.ops.tensor.shared_rules import (
 )
 
 
+def _first_present(*lengths_and_sizes: int) -> int:
+    """The size of the first part whose length is not 0, or else of the very first."""
+    lengths, sizes = lengths_and_sizes[::2], lengths_and_sizes[1::2]
+    return next(compress(sizes, lengths), sizes[0])
+
+
+def _size_off_axis(lengths: Sequence[Dim], sizes: Sequence[Dim]) -> Dim:
+    """The size that the parts share, but for those of length 0, which may have any."""
+    parts = list(zip(lengths, sizes, strict=True))
+    present = [size for length, size in parts if dims.is_nonnegative(length - 1)]
+    if present:
+        return common_size(*present)
+    if assume_equal(*sizes):
+        return common_size(*sizes)
+    return dims.apply(_first_present, *chain.from_iterable(parts))
+
+
 def _concat_shape(site: Site) -> PartialShape:
     shapes = [site.value(position).shape for position in site.given]
     columns = list(zip(*(shape for shape in shapes if shape is not None), strict=True))
-    length = None if None in shapes else sum(columns[site["axis"]])
-    return replaced([common_size(*column) for column in columns], site["axis"], length)
+    axis = normalize_axis(site["axis"], len(columns))
+    lengths = columns.pop(axis)
+    if None in shapes and not assume_nonnegative(sum(lengths) - 1):
+        return (None,) * (len(columns) + 1)
+    sizes = [_size_off_axis(lengths, column) for column in columns]
+    return *sizes[:axis], None if None in shapes else sum(lengths), *sizes[axis:]
 
 
 @op("Concat", since=4, shape=_concat_shape, values=computed_symbolically(), rows=all_but("axis"))
@@ -40,11 +62,16 @@ def concat(*inputs: Array, axis: int) -> Array:
     except TypeError:
         raise mixed_types(*inputs) from None
     except ValueError:
-        normalize_axis(axis, inputs[0].ndim)
-        shapes = " and ".join(dict.fromkeys(str(list(x.shape)) for x in inputs))
-        raise OperatorError(
-            f"cannot join shapes {shapes} along axis {axis}: their other sizes must be equal"
-        ) from None
+        rank = inputs[0].ndim
+        normalize_axis(axis, rank)
+    # A part of length 0, such as a decoder's first past, need not have the others' sizes.
+    present = [x for x in inputs if x.ndim != rank or x.shape[axis]] or inputs[:1]
+    if len(present) < len(inputs) and all(x.ndim == rank for x in present):
+        return concat(*present, axis=axis)
+    shapes = " and ".join(dict.fromkeys(str(list(x.shape)) for x in inputs))
+    raise OperatorError(
+        f"cannot join shapes {shapes} along axis {axis}: their other sizes must be equal"
+    )
 
 
 def _even_parts(length: Dim, count: int, *, last_may_be_short: bool) -> list[Dim]:

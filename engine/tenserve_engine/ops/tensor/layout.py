@@ -1,12 +1,14 @@
 """Operators that move elements between axes or along them."""
 
 from collections.abc import Sequence
+from typing import Literal
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ops.batch_rules import first_axis
+from tenserve_engine.ops.nn.operands import Positive
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
@@ -37,8 +39,7 @@ def transpose(x: Array, /, *, perm: Sequence[int] = ()) -> Array:
         ) from None
 
 
-def _require_blocks(x: Array, blocksize: int, mode: str) -> None:
-    require_choice("mode", mode, ("DCR", "CRD"))
+def _require_blocks(x: Array, blocksize: Positive, mode: Literal["DCR", "CRD"]) -> None:
     if blocksize < 1:
         raise OperatorError(f"blocksize must be positive, but is {blocksize}")
     if x.ndim != 4:
@@ -51,7 +52,9 @@ def _depth_to_space_shape(site: Site) -> Shape:
 
 
 @op("DepthToSpace", shape=_depth_to_space_shape, rows=first_axis)
-def depth_to_space(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
+def depth_to_space(
+    x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Array:
     _require_blocks(x, blocksize, mode)
     (batch, channels, height, width), block = x.shape, blocksize
     depth, left_over = divmod(channels, block * block)
@@ -77,7 +80,9 @@ def _space_to_depth_shape(site: Site) -> Shape:
 
 
 @op("SpaceToDepth", shape=_space_to_depth_shape, rows=first_axis)
-def space_to_depth(x: Array, /, *, blocksize: int, mode: str = "DCR") -> Array:
+def space_to_depth(
+    x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
+) -> Array:
     _require_blocks(x, blocksize, mode)
     (batch, channels, height, width), block = x.shape, blocksize
     if height % block or width % block:

@@ -4,13 +4,14 @@ During analysis a truth value that depends on sizes is a dimension that is 0 or 
 """
 
 import operator
+from typing import Literal
 
 import numpy as np
 
 from tenserve_engine.ir import Array, Dim, dims
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.tensor.arithmetic import combine
-from tenserve_engine.ops.tensor.operands import mixed_types, require_choice, unbroadcastable
+from tenserve_engine.ops.tensor.operands import mixed_types, unbroadcastable
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import BROADCASTING, UNARY, each_element
 
@@ -134,6 +135,5 @@ def bitwise_not(x: Array, /) -> Array:
 
 
 @op("BitShift", since=11, **BROADCASTING)
-def bit_shift(x: Array, amount: Array, /, *, direction: str) -> Array:
-    require_choice("direction", direction, ("LEFT", "RIGHT"))
+def bit_shift(x: Array, amount: Array, /, *, direction: Literal["LEFT", "RIGHT"]) -> Array:
     return combine(np.left_shift if direction == "LEFT" else np.right_shift, x, amount)

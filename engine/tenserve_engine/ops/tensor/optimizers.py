@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Literal
 
 import numpy as np
 
@@ -10,7 +11,7 @@ from tenserve_engine.ir import Array, DType
 from tenserve_engine.ops.registry import Declaration, PartialShape, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integer, require_choice, scalar
+from tenserve_engine.ops.tensor.operands import integer, scalar
 
 
 def _declaration(states: int) -> Declaration:
@@ -93,10 +94,9 @@ def momentum(
     *tensors: Array,
     alpha: float,
     beta: float,
-    mode: str,
+    mode: Literal["standard", "nesterov"],
     norm_coefficient: float,
 ) -> tuple[Array, ...]:
-    require_choice("mode", mode, ("standard", "nesterov"))
     size, weight = float(scalar(rate, "R")), beta if integer(step, "T") > 0 else 1.0
 
     def update(x: Array, gradient: Array, velocity: Array) -> tuple[Array, ...]:

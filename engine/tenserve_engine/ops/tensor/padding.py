@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -15,13 +15,13 @@ from tenserve_engine.ops.tensor.operands import (
     along,
     distinct_axes,
     integers,
-    require_choice,
     scalar,
     sizes,
 )
 from tenserve_engine.ops.tensor.shared_rules import Rules, dims_or_none, is_known, same_axis_except
 
 _Amount = TypeVar("_Amount")
+_Mode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 
 def _by_axis(
@@ -58,9 +58,8 @@ def _padded_axes(site: Site) -> list[int]:
 _PAD: Rules = {"shape": _pad_shape, "rows": same_axis_except(_padded_axes)}
 
 
-def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any = None) -> Array:
+def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: _Mode, fill: Any = None) -> Array:
     """Negative amounts crop, and do so first."""
-    require_choice("mode", mode, ("constant", "reflect", "edge", "wrap"))
     shape = [size + before + after for size, (before, after) in zip(x.shape, amounts, strict=True)]
     if min(shape, default=0) < 0:
         raise OperatorError(f"pads {list(amounts)} remove more than shape {list(x.shape)} holds")
@@ -92,7 +91,7 @@ def _padded(x: Array, amounts: Sequence[tuple[int, int]], mode: str, fill: Any =
     return result
 
 
-def _sources(positions: Array, size: int, mode: str) -> Array:
+def _sources(positions: Array, size: int, mode: _Mode) -> Array:
     """The elements that positions outside an axis take their values from."""
     if mode == "wrap":
         return positions % size
@@ -104,7 +103,7 @@ def _sources(positions: Array, size: int, mode: str) -> Array:
 
 @op("Pad", since=2, until=10, **_PAD)
 def pad_by_attributes(
-    x: Array, /, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0
+    x: Array, /, *, pads: Sequence[int], mode: _Mode = "constant", value: float = 0.0
 ) -> Array:
     return _padded(x, _by_axis(pads, None, x.ndim), mode, value)
 
@@ -117,7 +116,7 @@ def pad(
     axes: Array | None = None,
     /,
     *,
-    mode: str = "constant",
+    mode: _Mode = "constant",
 ) -> Array:
     chosen = None if axes is None else integers(axes, "axes")
     fill = scalar(value, "constant_value") if value is not None and value.size else None

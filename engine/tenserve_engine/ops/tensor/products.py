@@ -84,23 +84,26 @@ def matmul(a: Array, b: Array, /) -> Array:
     return rounded_to(_product(np.asarray(a, working), np.asarray(b, working)), a.dtype)
 
 
-def _gemm_shape(site: Site) -> Shape:
+def gemm_shape(site: Site) -> Shape:
     a, b = site.shape(0), site.shape(1)
-    rows = a[:-2] + a[-1:] if site["transA"] and len(a) > 1 else a[:-1]
+    a = (1, *a) if len(a) == 1 else a
+    rows = a[:-2] + a[-1:] if site["transA"] else a[:-1]
     return (*rows, b[0 if site["transB"] else 1])
 
 
-def _gemm_rows(site: Site, position: int, axis: int) -> int | None:
+def gemm_rows(site: Site, position: int, axis: int) -> int | None:
     rank = site.rank(0)
     if position == 2:
         return broadcasting(site, position, axis)
     if position == 1:
-        return rank - 1 if axis == (0 if site["transB"] else 1) else None
-    contracted = max(rank - 2, 0) if site["transA"] else rank - 1
+        return max(rank - 1, 1) if axis == (0 if site["transB"] else 1) else None
+    if rank == 1:
+        return 0 if site["transA"] else None
+    contracted = rank - 2 if site["transA"] else rank - 1
     return None if axis == contracted else min(axis, rank - 2)
 
 
-@op("Gemm", since=7, shape=_gemm_shape, rows=_gemm_rows)
+@op("Gemm", since=7, shape=gemm_shape, rows=gemm_rows)
 def gemm(
     a: Array,
     b: Array,
@@ -114,8 +117,9 @@ def gemm(
 ) -> Array:
     if b.ndim != 2:
         raise OperatorError(f"B must be a matrix, but has shape {list(b.shape)}")
-    left = a.mT if transA and a.ndim > 1 else a
-    result = matmul(widened(left), widened(b.T if transB else b))
+    require_rank(a, 1, "A")
+    left = np.atleast_2d(a)  # As in ONNX Runtime, a vector is one row.
+    result = matmul(widened(left.mT if transA else left), widened(b.T if transB else b))
     if result.dtype.kind in "iu" and (alpha, beta) != (1, 1):
         result = result.astype(np.float64)
     if alpha != 1:

@@ -8,6 +8,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
+from tenserve_engine.ir.assumptions import assume_nonnegative
 from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.registry import PartialShape, ShapeRule, op
 from tenserve_engine.ops.site import Site, Unknown
@@ -104,45 +105,57 @@ def _size_or_copy(size: int, copied: int) -> int:
 
 
 def _reshape_shape(site: Site) -> PartialShape:
-    if not is_known(site, 1):
+    if site.has(1) and not is_known(site, 1):
         return dims_or_none(site, 1)
-    target, shape, allowzero = site.dims(1), site.value(0).shape, site["allowzero"]
+    target = site.dims(1) if site.has(1) else site["shape"]
+    shape, allowzero = site.value(0).shape, site.attributes.get("allowzero", 0)
     if shape is None:
         return tuple(size if dims.is_nonnegative(size + allowzero - 1) else None for size in target)
     if not dims.symbols_of(*shape, *target):
         return tuple(_resolve(static(shape), static(target), allowzero))
     count = dims.product(shape)
 
+    def exactly(axis: int) -> Dim:
+        return dims.apply(_resolved_size, axis, allowzero, len(shape), *shape, *target)
+
     def resolved(axis: int, size: Dim) -> Dim:
         copies = not allowzero and axis < len(shape)
         if not isinstance(size, Expr):
             return shape[axis] if size == 0 and copies else size
-        # A factor of the element count is not -1, and is 0 only where there are no elements.
-        # Reading that 0 as itself keeps sizes polynomial, and can misjudge only an empty result.
-        if count // size * size == count:
+        # A factor of the element count is not -1.
+        is_factor = count // size * size == count
+        if not is_factor and not dims.is_nonnegative(size):
+            return exactly(axis)
+        if not copies or size == shape[axis] or dims.is_nonnegative(size - 1):
             return size
-        if not dims.is_nonnegative(size):
-            return dims.apply(_resolved_size, axis, allowzero, len(shape), *shape, *target)
-        # There are none either when an axis was broadcast against a size of 0.
-        empties = any(isinstance(d, Expr) and dims.broadcast(d, size) == d for d in shape)
-        if copies and not empties and not dims.is_nonnegative(size - 1):
-            return dims.apply(_size_or_copy, size, shape[axis])
-        return size
+        # Such a size is 0 only for an empty input, which is rare enough to assume away.
+        is_input_size = is_factor or any(
+            isinstance(d, Expr) and dims.broadcast(d, size) == d for d in shape
+        )
+        if is_input_size and assume_nonnegative(size - 1):
+            return size
+        return dims.apply(_size_or_copy, size, shape[axis])
 
     sizes = [resolved(axis, size) for axis, size in enumerate(target)]
     if -1 in sizes:
-        sizes[sizes.index(-1)] = _remaining_size(shape, [size for size in sizes if size != -1])
+        axis = sizes.index(-1)
+        remaining = _remaining_size(shape, sizes[:axis] + sizes[axis + 1 :])
+        sizes[axis] = exactly(axis) if remaining is None else remaining
     return tuple(sizes)
 
 
-def _remaining_size(shape: Shape, known: Sequence[Dim]) -> Dim:
-    """The element count over the known sizes, cancelling equal factors first."""
+def _remaining_size(shape: Shape, known: Sequence[Dim]) -> Dim | None:
+    """The element count over the known sizes, or None if that could be 0 over 0."""
     factors, divisors = list(shape), []
     for size in known:
         if size in factors:
             factors.remove(size)
         else:
             divisors.append(size)
+    # Where every open size cancels, so does every zero.
+    all_cancel = not dims.symbols_of(*factors, *divisors) and 0 not in factors
+    if not all_cancel and not assume_nonnegative(*(size - 1 for size in known)):
+        return None
     return dims.product(factors) // dims.product(divisors)
 
 
@@ -156,6 +169,14 @@ def reshape(x: Array, shape: Array, /, *, allowzero: int = 0) -> Array:
         except ValueError:
             pass
     return x.reshape(_resolve(x.shape, target, allowzero))
+
+
+@op("Reshape", until=4, **_reshapes(_reshape_shape))
+def reshape_by_attribute(
+    x: Array, /, *, shape: Sequence[int], consumed_inputs: Sequence[int] = ()
+) -> Array:
+    """`consumed_inputs` was a hint about memory."""
+    return x.reshape(_resolve(x.shape, shape, 0))
 
 
 def _flattened(shape: Shape, axis: int) -> Shape:

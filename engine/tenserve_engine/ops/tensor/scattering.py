@@ -1,7 +1,7 @@
 """Writing elements by index, into a copy."""
 
 import math
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,10 +11,11 @@ from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.gathering import element_index, flat_offsets, tuple_index
-from tenserve_engine.ops.tensor.operands import integers, mixed_types, require_choice
+from tenserve_engine.ops.tensor.operands import integers, mixed_types
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import static
 
+_Reduction: TypeAlias = Literal["none", "add", "mul", "max", "min", "mean"]
 _REDUCTIONS: dict[str, np.ufunc] = {
     "add": np.add,
     "mul": np.multiply,
@@ -30,8 +31,9 @@ def _require_updates(data: Array, updates: Array, shape: tuple[int, ...]) -> Non
         raise OperatorError(f"updates have shape {list(updates.shape)}, but need {list(shape)}")
 
 
-def _scattered(data: Array, index: tuple[Array, ...], updates: Array, reduction: str) -> Array:
-    require_choice("reduction", reduction, ("none", *_REDUCTIONS, "mean"))
+def _scattered(
+    data: Array, index: tuple[Array, ...], updates: Array, reduction: _Reduction
+) -> Array:
     if reduction == "none":
         result = data.copy("K")
         slices: Any = (*index, ...)
@@ -79,7 +81,7 @@ def _scatter_elements_rows(site: Site, position: int, axis: int) -> int | None:
 @op("Scatter", since=9, shape=like_input, rows=_scatter_elements_rows)
 @op("ScatterElements", since=11, shape=like_input, rows=_scatter_elements_rows)
 def scatter_elements(
-    data: Array, indices: Array, updates: Array, /, *, axis: int = 0, reduction: str = "none"
+    data: Array, indices: Array, updates: Array, /, *, axis: int = 0, reduction: _Reduction = "none"
 ) -> Array:
     _require_updates(data, updates, indices.shape)
     return _scattered(data, element_index(data, indices, axis), updates, reduction)
@@ -93,7 +95,9 @@ def _scatter_nd_rows(site: Site, position: int, axis: int) -> int | None:
 
 
 @op("ScatterND", since=11, shape=like_input, rows=_scatter_nd_rows)
-def scatter_nd(data: Array, indices: Array, updates: Array, /, *, reduction: str = "none") -> Array:
+def scatter_nd(
+    data: Array, indices: Array, updates: Array, /, *, reduction: _Reduction = "none"
+) -> Array:
     index = tuple_index(data, indices)
     _require_updates(data, updates, indices.shape[:-1] + data.shape[len(index) :])
     if index:
@@ -114,9 +118,8 @@ def tensor_scatter(
     /,
     *,
     axis: int = -2,
-    mode: str = "linear",
+    mode: Literal["linear", "circular"] = "linear",
 ) -> Array:
-    require_choice("mode", mode, ("linear", "circular"))
     axis = normalize_axis(axis, cache.ndim)
     if axis == 0:
         raise OperatorError("axis must not be 0, which is the batch")

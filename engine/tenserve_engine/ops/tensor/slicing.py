@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, dims
+from tenserve_engine.ir.assumptions import assume_nonnegative
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
@@ -15,30 +16,35 @@ from tenserve_engine.ops.tensor.shared_rules import (
 )
 
 _WHOLE = slice(None)
-_LARGEST_INT32 = 2**31 - 1
-
-
-def _means_no_limit(bound: Dim) -> bool:
-    """Exporters write "to the end" as the largest int32 or int64 or, in tf2onnx, as a billion."""
-    return isinstance(bound, int) and (bound >= _LARGEST_INT32 or bound == 10**9)
+# ONNX Runtime reads these ends as "as far as there is", in either direction.
+_NO_END = (2**31 - 1, 2**63 - 1)
+# Exporters also write "to the end" as any number past int32 or, in tf2onnx, as this.
+_FAR = 10**9
+_LONGER_THAN_ANY_AXIS = 2**62
 
 
 def _span(size: int, start: int, end: int, step: int) -> slice:
     if step == 0:
         raise OperatorError("a step is 0")
     # Going backward from before the beginning, Python takes nothing and ONNX the first element.
-    return slice(0 if start < -size else start, end, step)
+    return slice(0 if start < -size else start, None if end in _NO_END else end, step)
 
 
 def _slice_length(size: int, start: int, end: int, step: int) -> int:
     return len(range(size)[_span(size, start, end, step)])
 
 
+def _reaches(bound: Dim, size: Dim) -> bool:
+    """Whether the bound is known, or may be assumed, to be at least the size."""
+    if isinstance(bound, int) and (bound == _FAR or bound >= _NO_END[0]):
+        return bound >= _LONGER_THAN_ANY_AXIS or assume_nonnegative(bound - size)
+    return dims.is_nonnegative(bound - size)
+
+
 def _length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
     """A polynomial where the signs of the bounds are known, so that equal sizes look equal."""
-    is_open = not isinstance(size, int)
-    to_the_end = (is_open and _means_no_limit(end)) or dims.is_nonnegative(end - size)
     if isinstance(step, int) and step > 0 and dims.symbols_of(size, start, end):
+        to_the_end = end in _NO_END or _reaches(end, size)
         length: Dim | None = None
         if dims.is_nonnegative(start):
             if to_the_end:
@@ -52,8 +58,8 @@ def _length(size: Dim, start: Dim, end: Dim, step: Dim) -> Dim:
         if length is not None:
             whole = length == size
             return ((size if whole else dims.maximum(length, 0)) + step - 1) // step
-    from_the_last = start == -1 or _means_no_limit(start)
-    if is_open and step == -1 and from_the_last and _means_no_limit(-end):
+    from_the_last = step == -1 and (start == -1 or _reaches(start, size))
+    if from_the_last and (end in _NO_END or _reaches(-end, size + 1)):
         return size
     return dims.apply(_slice_length, size, start, end, step)
 

@@ -158,3 +158,14 @@ def _gelu(build: Builder, node: Node) -> Value:
     x, bias = operand(node, 0), node.input(1)
     approximate = "tanh" if node.op_type == "FastGelu" else "none"
     return build("Gelu", x if bias is None else build("Add", x, bias), approximate=approximate)
+
+
+@rewrites("Shrink")
+def _shrink(build: Builder, node: Node) -> Value:
+    """The standard's definition would round `bias` and `lambd` to the input's type."""
+    x, settings = operand(node, 0), defaults_of(node.op_type, node.version) | node.attributes
+    bias, limit = settings["bias"], settings["lambd"]
+    real = build("Cast", x, to=dtypes.to_code(dtypes.FLOAT32))
+    above = build("Where", build("Greater", real, limit), build("Sub", real, bias), 0.0)
+    shrunk = build("Where", build("Less", real, -limit), build("Add", real, bias), above)
+    return build("Cast", shrunk, to=dtypes.to_code(dtype_of(x)))

@@ -1,6 +1,7 @@
 """The standard's attention operators."""
 
 import math
+from typing import Annotated, Literal, TypeAlias
 
 import numpy as np
 
@@ -25,7 +26,6 @@ from tenserve_engine.ops.nn.operands import require_axes, require_shape, require
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import Body, PartialShape, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import as_float, widened
 
 _PREVIEW = "ai.onnx.preview"
@@ -46,6 +46,14 @@ def _attention_shapes(site: Site) -> list[PartialShape | None]:
         (batch, shared, keys, depth),
         (batch, heads, tokens, keys),
     ]
+
+
+def _require_window_size(name: str, size: int) -> None:
+    if size < -1:
+        raise OperatorError(f"{name} is {size}; use -1 for no limit")
+
+
+_WindowSize: TypeAlias = Annotated[int, _require_window_size]
 
 
 def _mask_as_bias(mask: Array, keys: int) -> Array:
@@ -72,20 +80,15 @@ def attention(
     *,
     is_causal: int = 0,
     kv_num_heads: int = 0,
-    left_window_size: int = -1,
+    left_window_size: _WindowSize = -1,
     q_num_heads: int = 0,
-    qk_matmul_output_mode: int = 0,
-    right_window_size: int = -1,
+    qk_matmul_output_mode: Literal[0, 1, 2, 3] = 0,
+    right_window_size: _WindowSize = -1,
     scale: float | None = None,
     softcap: float = 0.0,
     softmax_precision: int = 0,
     output_count: int = 1,
 ) -> tuple[Array, ...]:
-    require_choice("qk_matmul_output_mode", qk_matmul_output_mode, range(len(Stage)))
-    if min(left_window_size, right_window_size) < -1:
-        raise OperatorError(
-            f"a window size is {min(left_window_size, right_window_size)}; use -1 for no limit"
-        )
     require_axes("the query", query, 3, 4)
     dtype, packed = query.dtype, query.ndim == 3
     if packed:

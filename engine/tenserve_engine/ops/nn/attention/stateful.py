@@ -1,5 +1,7 @@
 """Token mixers that carry a state of fixed size from one call to the next."""
 
+from typing import Literal, TypeAlias
+
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
@@ -13,14 +15,14 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.convolution import Convolution, with_bias
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
+from tenserve_engine.ops.nn.operands import Positive, positive, require_axes, require_shape
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.activations import swish
-from tenserve_engine.ops.tensor.operands import require_choice
 from tenserve_engine.ops.tensor.precision import widened
 
-_UPDATE_RULES = ("linear", "gated", "delta", "gated_delta")
+ConvActivation: TypeAlias = Literal["none", "silu", "swish"]
+UpdateRule: TypeAlias = Literal["linear", "gated", "delta", "gated_delta"]
 
 
 def _convolution_shapes(site: Site) -> list[PartialShape | None]:
@@ -36,15 +38,14 @@ def causal_conv_with_state(
     state: Array | None = None,
     /,
     *,
-    activation: str = "none",
-    dilation: int = 1,
+    activation: ConvActivation = "none",
+    dilation: Positive = 1,
 ) -> tuple[Array, Array]:
-    require_choice("activation", activation, ("none", "silu", "swish"))
     require_axes("the input", x, 3)
     require_axes("the weight", weight, 3)
     batch, channels, length = x.shape
     require_shape("the weight", weight, channels, 1, positive("the kernel's size", weight.shape[2]))
-    history = (weight.shape[2] - 1) * positive("dilation", dilation)
+    history = (weight.shape[2] - 1) * dilation
     state = np.zeros((batch, channels, history), x.dtype) if state is None else state
     require_shape("past_state", state, batch, channels, history)
     samples = np.concatenate((state, x), 2)
@@ -93,16 +94,15 @@ def linear_attention(
     beta: Array | None = None,
     /,
     *,
-    kv_num_heads: int,
-    q_num_heads: int,
+    kv_num_heads: Positive,
+    q_num_heads: Positive,
     chunk_size: int = 64,
     scale: float = 0.0,
-    update_rule: str = "gated_delta",
+    update_rule: UpdateRule = "gated_delta",
     v_num_heads: int = 0,
     output_count: int = 2,
 ) -> tuple[Array, ...]:
     """`chunk_size` is a hint that changes no result."""
-    require_choice("update_rule", update_rule, _UPDATE_RULES)
     heads = v_num_heads or kv_num_heads
     queries = scaled(split_heads("the query", query, q_num_heads), scale)
     keys = split_heads("the key", widened(key), kv_num_heads)

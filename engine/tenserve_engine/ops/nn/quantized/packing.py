@@ -1,12 +1,12 @@
 """Pack and Unpack: small codes as a stream of bits, lowest first, along one axis."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Dim, DType, Shape, dims, dtypes
+from tenserve_engine.ir import Array, Dim, DType, Node, Shape, dims, dtypes
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.operands import require_within
@@ -87,7 +87,18 @@ def _packed_shape(site: Site) -> Shape:
 _OTHER_AXES = same_axis_except(lambda site: [site["axis"]])
 
 
-@op("Pack", since=29, shape=_packed_shape, dtype=dtype_attribute("output_type"), rows=_OTHER_AXES)
+def _check_coding(node: Node) -> None:
+    _Coding.of(*(node.attributes.get(name, 0) for name in ("bits", "radix", "group_size")))
+
+
+@op(
+    "Pack",
+    since=29,
+    shape=_packed_shape,
+    dtype=dtype_attribute("output_type"),
+    rows=_OTHER_AXES,
+    check=_check_coding,
+)
 def pack(
     x: Array,
     /,
@@ -95,11 +106,10 @@ def pack(
     axis: int = -1,
     bits: int = 0,
     group_size: int = 0,
-    output_type: int = 2,
+    output_type: Literal[2, 12] = 2,
     radix: int = 0,
 ) -> Array:
     coding, word = _Coding.of(bits, radix, group_size), dtypes.from_code(output_type)
-    require_choice("output_type", word, _WORDS)
     require_within("the input", x, 0, coding.radix - 1)
     codes = np.moveaxis(x, normalize_axis(axis, x.ndim), -1)
     count = codes.shape[-1]
@@ -115,6 +125,7 @@ def pack(
     since=29,
     shape=lambda site: _with_size(site, lambda _: site.dims(1)[0]),
     rows=_OTHER_AXES,
+    check=_check_coding,
 )
 def unpack(
     x: Array, count: Array, /, *, axis: int = -1, bits: int = 0, group_size: int = 0, radix: int = 0

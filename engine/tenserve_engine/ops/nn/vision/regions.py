@@ -1,7 +1,7 @@
 """Operators on the boxes of object detectors."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -9,10 +9,16 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
+from tenserve_engine.ops.nn.operands import (
+    Positive,
+    positive,
+    require_axes,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integer, integers, require_choice, scalar
+from tenserve_engine.ops.tensor.operands import integer, integers, scalar
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -57,7 +63,9 @@ class _Samples(NamedTuple):
         return slice(first, first + width), (sums * 2 / cells.shape[1]).astype(self.weights.dtype)
 
 
-def _pool_samples(image: Array, down: _Samples, across: _Samples, mode: str) -> Array:
+def _pool_samples(
+    image: Array, down: _Samples, across: _Samples, mode: Literal["avg", "max"]
+) -> Array:
     if mode == "avg":
         (lines, vertical), (columns, horizontal) = down.averaging(), across.averaging()
         patch = image[:, lines, columns]
@@ -78,18 +86,16 @@ def roi_align(
     images: Array,
     /,
     *,
-    coordinate_transformation_mode: str = "half_pixel",
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
+    coordinate_transformation_mode: Literal["half_pixel", "output_half_pixel"] = "half_pixel",
+    mode: Literal["avg", "max"] = "avg",
+    output_height: Positive = 1,
+    output_width: Positive = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
-    require_choice("mode", mode, ("avg", "max"))
     shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
-    require_choice("coordinate_transformation_mode", coordinate_transformation_mode, shifts)
     _require_regions(x, regions, images, 4)
-    bins = positive("output_height", output_height), positive("output_width", output_width)
+    bins = output_height, output_width
     shift, ratio = shifts[coordinate_transformation_mode], max(0, sampling_ratio)
     corners = widened(regions) * spatial_scale - shift
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
@@ -112,9 +118,9 @@ def roi_align_unshifted(
     images: Array,
     /,
     *,
-    mode: str = "avg",
-    output_height: int = 1,
-    output_width: int = 1,
+    mode: Literal["avg", "max"] = "avg",
+    output_height: Positive = 1,
+    output_width: Positive = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
@@ -188,9 +194,8 @@ def non_max_suppression(
     score_threshold: Array | None = None,
     /,
     *,
-    center_point_box: int = 0,
+    center_point_box: Literal[0, 1] = 0,
 ) -> Array:
-    require_choice("center_point_box", center_point_box, (0, 1))
     require_axes("scores", scores, 3)
     require_shape("boxes", boxes, len(scores), scores.shape[2], 4)
     limit = 0 if max_per_class is None else integer(max_per_class, "max_output_boxes_per_class")

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Literal, TypeAlias
 
 import numpy as np
 
@@ -14,6 +15,8 @@ from tenserve_engine.ops.nn.vision.resampling import Filter, Stretch
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.operands import distinct_axes, require_choice
+
+_EarlyMode: TypeAlias = Literal["nearest", "linear", "bilinear"]
 
 
 def _times(size: int, numerator: int, denominator: int) -> int:
@@ -150,6 +153,9 @@ class Resize:
             require_shape("roi", roi, 2 * len(axes))
             regions = zip(stretches, *roi.reshape(2, -1).tolist(), strict=True)
             stretches = [s._replace(start=start, end=end) for s, start, end in regions]
+        elif self.filter.antialias or all(s.old == s.new for s in stretches):
+            # As in ONNX Runtime, torch and Pillow, a scale that changes no size does nothing.
+            stretches = [s._replace(scale=1) if s.old == s.new else s for s in stretches]
         return dict(zip(axes, stretches, strict=True))
 
     def _to_sizes(self, old: Ints, sizes: Array) -> list[Stretch]:
@@ -173,15 +179,15 @@ def _by_scales(old: Ints, scales: Array) -> list[Stretch]:
 
 @op("Resize", since=10, until=10, shape=_resized_shape, rows=_untouched_axes)
 @op("Upsample", since=9, shape=_resized_shape, rows=_untouched_axes)
-def upsample(x: Array, scales: Array, /, *, mode: str = "nearest") -> Array:
-    mode = mode.replace("bilinear", "linear")
-    require_choice("mode", mode, ("nearest", "linear"))
+def upsample(x: Array, scales: Array, /, *, mode: _EarlyMode = "nearest") -> Array:
     stretches = dict(enumerate(_by_scales(x.shape, scales)))
-    return Filter(mode, "asymmetric", rounding=None).resample(x, stretches)
+    if all(stretch.old == stretch.new for stretch in stretches.values()):
+        return x
+    return Filter(mode.removeprefix("bi"), "asymmetric", rounding=None).resample(x, stretches)
 
 
 @op("Upsample", since=7, until=8, shape=_resized_shape, rows=_untouched_axes)
 def upsample_by_attribute(
-    x: Array, /, *, scales: tuple[float, ...], mode: str = "nearest"
+    x: Array, /, *, scales: tuple[float, ...], mode: _EarlyMode = "nearest"
 ) -> Array:
     return upsample(x, np.array(scales, np.float32), mode=mode)

@@ -3,7 +3,7 @@
 import itertools
 import math
 from functools import reduce
-from typing import NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -13,26 +13,21 @@ from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops import batch_rules, budget
 from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
+from tenserve_engine.ops.nn.operands import Positive, require_axes, require_shape
 from tenserve_engine.ops.nn.vision.resampling import cubic_weight
 from tenserve_engine.ops.nn.windows import Geometry
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import operands
-from tenserve_engine.ops.tensor.operands import require_choice, require_rank
+from tenserve_engine.ops.tensor.operands import require_rank
 from tenserve_engine.ops.tensor.precision import as_float, widened
 
 _BLOCK_ELEMENTS = 1 << 17
 # Far outside any image, and still exact as an index.
 _FAR = 2.0**30
 
-_MODES = {
-    "nearest": "nearest",
-    "linear": "linear",
-    "bilinear": "linear",
-    "cubic": "cubic",
-    "bicubic": "cubic",
-}
+_Mode: TypeAlias = Literal["nearest", "linear", "bilinear", "cubic", "bicubic"]
+_Padding: TypeAlias = Literal["zeros", "border", "reflection"]
 
 
 class _Sampler(NamedTuple):
@@ -99,11 +94,9 @@ def grid_sample(
     /,
     *,
     align_corners: int = 0,
-    mode: str = "linear",
-    padding_mode: str = "zeros",
+    mode: _Mode = "linear",
+    padding_mode: _Padding = "zeros",
 ) -> Array:
-    require_choice("mode", mode, _MODES)
-    require_choice("padding_mode", padding_mode, ("zeros", "border", "reflection"))
     require_rank(x, 3)
     require_axes("the grid", grid, x.ndim)
     require_shape("the grid", grid, len(x), *grid.shape[1:-1], x.ndim - 2)
@@ -111,7 +104,7 @@ def grid_sample(
     unit = np.ascontiguousarray(np.moveaxis(points, 2, 0)[::-1]) + 1
     sizes = np.array(x.shape[2:], unit.dtype)[:, None, None]
     coordinates = unit / 2 * (sizes - 1) if align_corners else (unit * sizes - 1) / 2
-    sampler = _Sampler(_MODES[mode], padding_mode, bool(align_corners))
+    sampler = _Sampler(mode.removeprefix("bi"), padding_mode, bool(align_corners))
     y = sampler.sample(x if x.dtype.char in "fd" else as_float(x), coordinates)
     return np.moveaxis(y.reshape(*grid.shape[:-1], x.shape[1]), -1, 1).astype(x.dtype, copy=False)
 
@@ -123,8 +116,8 @@ def grid_sample_2d(
     /,
     *,
     align_corners: int = 0,
-    mode: str = "bilinear",
-    padding_mode: str = "zeros",
+    mode: _Mode = "bilinear",
+    padding_mode: _Padding = "zeros",
 ) -> Array:
     """The modes had other names."""
     return grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
@@ -162,7 +155,7 @@ def deform_conv(
     dilations: Ints = (),
     group: int = 1,
     kernel_shape: Ints = (),
-    offset_group: int = 1,
+    offset_group: Positive = 1,
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
@@ -171,7 +164,7 @@ def deform_conv(
     )
     geometry = convolution.geometry(x, weight)
     batch, channels, *sizes = x.shape
-    if channels % positive("offset_group", offset_group):
+    if channels % offset_group:
         raise OperatorError(f"{channels} channels do not divide into {offset_group} offset groups")
     rank, taps, count = len(sizes), math.prod(geometry.kernel), math.prod(geometry.windows)
     require_shape("the offset", offsets, batch, offset_group * taps * rank, *geometry.windows)

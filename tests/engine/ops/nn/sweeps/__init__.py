@@ -3,7 +3,15 @@
 They stay within what ONNX Runtime computes rightly; `test_against_the_standard.py` has the rest.
 """
 
-from tests.engine.ops.nn.sweeps import layers, vendor, vision, windows  # noqa: F401 (fills SWEEPS)
+from tests.engine.ops.nn.sweeps import (  # noqa: F401 (fills SWEEPS)
+    contrib,
+    hybrid,
+    layers,
+    retired,
+    vendor,
+    vision,
+    windows,
+)
 from tests.engine.ops.nn.sweeps.dice import SWEEPS, Dice
 
 __all__ = ["SWEEPS", "Dice"]

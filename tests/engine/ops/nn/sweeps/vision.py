@@ -112,3 +112,19 @@ def non_max_suppression(d):
     return case(
         "NonMaxSuppression", [boxes, scores, *limits], d.pick(10, 11), center_point_box=d.flip()
     )
+
+
+@sweep
+def resize_to_nearly_the_same_size(d):
+    """Rounding leaves an axis its size, although its scale is not 1."""
+    x = d.normal(1, 2, d.randint(6, 9), d.randint(2, 4))
+    target = d.pick([floats(d.pick(1, 1.1, 0.7), 1.2)], [None, ints(x.shape[2] + d.pick(-1, 1), 5)])
+    return case(
+        "Resize",
+        [x, None, *target],
+        19,
+        axes=[2, 3],
+        mode=d.pick("linear", "cubic"),
+        antialias=d.flip(),
+        keep_aspect_ratio_policy="not_larger" if len(target) > 1 else None,
+    )
