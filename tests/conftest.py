@@ -20,6 +20,7 @@ class _FailOnRecord(logging.Handler):
 
 # In use, a fusion or kernel that crashes is logged and its node runs in numpy. No test may do that.
 logging.getLogger("tenserve_engine.passes.attempts").addHandler(_FailOnRecord())
+logging.getLogger("tenserve_engine.device.linker").addHandler(_FailOnRecord(logging.WARNING))
 
 
 # A test's random data must not depend on which tests ran before it.

@@ -5,6 +5,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from tenserve_engine.analysis.batching import Batching
+from tenserve_engine.device.share import ThreadShare as ThreadShare
 from tenserve_engine.errors import (
     EngineError,
     InputError,

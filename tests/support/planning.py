@@ -7,8 +7,8 @@ from unittest.mock import patch
 import numpy as np
 
 from tenserve_engine import load
-from tenserve_engine.device import linker
 from tenserve_engine.device.workspace import Workspace
+from tenserve_engine.runtime import replay
 from tests.support.oracle import assert_same, run_onnxruntime
 
 _VIEWS = {"Reshape", "Transpose", "Unsqueeze", "Squeeze", "Split", "Dimensions"}
@@ -27,15 +27,9 @@ def planned_operators(model):
 def kernels_used(model, feeds):
     """The names of the compiled routines that a first run launches."""
     loaded = load(model, kernels=True)
-    with (
-        patch.object(linker, "address_of", wraps=linker.address_of) as linked,
-        patch.object(Workspace, "launch", autospec=True, side_effect=Workspace.launch) as launched,
-    ):
+    with patch.object(Workspace, "launch", autospec=True, side_effect=Workspace.launch) as launched:
         loaded.run(feeds)
-    codes = {call.args[1] for call in launched.call_args_list}
-    return {
-        call.args[0] for call in linked.call_args_list if linker.address_of(*call.args) in codes
-    }
+    return {call.args[1].routine.name for call in launched.call_args_list}
 
 
 def before_a_guard_page(array):
@@ -56,14 +50,48 @@ def _reordered(array):
     return np.moveaxis(np.ascontiguousarray(np.moveaxis(array[::-1], 1, -1)), -1, 1)[::-1]
 
 
+def _other_values(array):
+    """An array of the same kind. Short vectors may be sizes or scales, and so stay as they are."""
+    if array.ndim < 2 and array.size <= 8:
+        return array
+    if array.dtype.kind == "f":
+        return array * array.dtype.type(0.75)
+    return array // 2 if array.dtype in (np.int8, np.uint8) else array
+
+
+_launch = Workspace.launch
+
+
+def _launch_within_scratch(workspace, code, job, /, **operands):
+    """Launch on one thread, with NaN in scratch memory, and check what lies past the job's part."""
+    workspace.sync()
+    if job.scratch_bytes > workspace._scratch_bytes:
+        workspace._grow_scratch(job.scratch_bytes)
+    start = -workspace._scratch.ctypes.data % 64
+    scratch = workspace._scratch[start : start + job.scratch_bytes + mmap.PAGESIZE]
+    scratch[:] = 0xFF
+    _launch(workspace, code, job, **operands)
+    workspace.sync()
+    assert (scratch[job.scratch_bytes :] == 0xFF).all(), f"{code.routine.name} overran its scratch"
+
+
 def assert_kernels_agree(model, feeds, expected=None, tolerance=1e-5):
-    """Within `tolerance` of the largest value, and to the bit over threads, layouts and replays."""
+    """Within `tolerance` of the largest value, and to the bit over threads, layouts and replays.
+
+    The tape is recorded in a run on other values, so one that kept any of them fails.
+    """
     expected = expected or run_onnxruntime(model, feeds)
+    feeds = {name: np.asarray(x) for name, x in feeds.items()}
     first = None
     for threads, arrange in (1, before_a_guard_page), (3, before_a_guard_page), (2, _reordered):
-        loaded = load(model, kernels=True, threads=threads)
-        for _ in range(3):
-            result = loaded.run({name: arrange(np.asarray(x)) for name, x in feeds.items()})
+        with patch.object(replay, "_FEWEST_STEPS", 1):
+            loaded = load(model, kernels=True, threads=threads)
+            loaded.prepare()
+        given = {name: arrange(x) for name, x in feeds.items()}
+        with patch.object(Workspace, "launch", _launch_within_scratch if threads == 1 else _launch):
+            queued = loaded.run(given)
+        loaded.run({name: arrange(_other_values(x)) for name, x in feeds.items()})
+        for result in queued, loaded.run(given):
             first = first or result
             if arrange is before_a_guard_page:
                 assert_same(result, first, rtol=0, atol=0)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tenserve_engine.runtime.replay import segments_of
 from tenserve_engine.runtime.steps import Block, Segment, Step, steps_needed_for
 
 
@@ -11,8 +12,6 @@ def arranged(block: Block, prologue: Sequence[Step], body: Sequence[Step]) -> Bl
     _mark_spent([*prologue, *body], block.outputs)
     segments: tuple[Segment, ...] = (Segment(tuple(body), None),)
     if any(map(_launches_kernels, body)):
-        from tenserve_engine.runtime.replay import segments_of  # It loads LLVM.
-
         segments = tuple(segments_of(body, block))
     return replace(block, prologue=tuple(prologue), segments=segments)
 

@@ -1,5 +1,6 @@
 """Preparation: a graph and options go in, and a program comes out."""
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,6 +18,8 @@ from tenserve_engine.ops import Registry
 from tenserve_engine.runtime.program import Program
 from tenserve_engine.signature.shared_dims import assume_equal, shared_dims
 from tenserve_engine.storage.cache import Cache
+
+_log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +93,14 @@ def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) 
         return Decline("kernels are turned off")
     if options.kernels is None and not is_worth_compiling(graph, operators):
         return Decline("the model is too small to gain from kernels")
+    from tenserve_engine.device.device import default_device  # It loads LLVM.
+    from tenserve_engine.device.linker import KernelsUnavailable
+
+    try:
+        default_device().start(options.cache)
+    except KernelsUnavailable as error:
+        _log.warning("the model runs in numpy, several times slower, because %s", error)
+        return Decline(str(error))
     return None
 
 
@@ -98,6 +109,6 @@ def _selector(
 ) -> Callable[[Node], Kernel | Decline]:
     if no_kernels is not None:
         return lambda node: no_kernels
-    from tenserve_engine.kernels.selection import select_kernel  # It loads LLVM.
+    from tenserve_engine.kernels.selection import select_kernel
 
     return partial(select_kernel, operators=operators, cache=cache)

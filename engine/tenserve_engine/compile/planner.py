@@ -94,7 +94,7 @@ class _Draft:
         if isinstance(choice, Decline):
             call, name, reason = self._numpy_call(node, label, bodies), None, choice.reason
         else:
-            call, name, reason = choice, node.op_type, None
+            call, name, reason = choice, choice.name, None
         # A table of which a run reads a few rows stays where it is, aligned or not.
         looks_up = self._operators[node].looks_up
         slots = [

@@ -23,14 +23,14 @@ def _references(blocks: list[Array], index: int) -> int:
 _UNSHARED = _references([np.empty(0)], 0)
 
 
-def lasting(shape: tuple[int, ...], dtype: DType) -> Array:
-    """An array outside any arena, for one that outlives its run and would only clog it."""
+def detached(shape: tuple[int, ...], dtype: DType) -> Array:
+    """An array outside any arena, for an output that outlives its run."""
     reserve(size := math.prod(shape) * dtype.itemsize)
     return np.ndarray(shape, dtype, np.empty(size + _SLACK, np.uint8))
 
 
 class Arena:
-    """A block is free when no array views it, so no alias can ever be overwritten."""
+    """A pool of blocks. One is free when no array views it, so no alias is ever overwritten."""
 
     def __init__(self, retire: Callable[[Array], object]) -> None:
         """`retire` receives each block that is dropped, in case queued work still needs it."""
@@ -39,6 +39,10 @@ class Arena:
         self._blocks: list[Array] = []
         self._sizes: list[int] = []
         self._offsets: list[int] = []
+
+    @property
+    def nbytes(self) -> int:
+        return sum(self._sizes)
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
@@ -55,7 +59,7 @@ class Arena:
         for index in reversed(range(len(self._blocks))):
             if _references(self._blocks, index) != _UNSHARED:
                 self._remove(index)
-        while sum(self._sizes) > _KEPT_BYTES:
+        while self.nbytes > _KEPT_BYTES:
             self._remove(-1)
 
     def _grow(self, size: int) -> int:

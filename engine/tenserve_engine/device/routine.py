@@ -1,281 +1,152 @@
-"""What planning tells each compiled kernel. Sizes and strides count 4-byte elements.
+"""The declaration that a kernel's planning half and compiled half share.
 
-A kernel reads its job as a C struct, so fields are only integers and floats.
+A `Routine` names the compiled function, its job and its operands. A `Job` holds the sizes of one
+launch and the layout of its scratch memory.
 """
 
 import struct
-from collections.abc import Callable
-from dataclasses import dataclass, fields
-from enum import IntEnum, auto
-from functools import cache, cached_property
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from functools import cache
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
-MAX_OPERANDS = 10
-COMMAND_SIZE = 2 + MAX_OPERANDS
-"""A queued launch, in int64: the addresses of its kernel, its job and its operands."""
-FORMULA_INPUTS = 6
-FORMULA_REGISTERS = 16
-FORMULA_BLOCK = 1024
-"""A formula works on this many elements at a time, so its registers stay in the L1 cache."""
-FORMULA_SCRATCH = FORMULA_REGISTERS * (FORMULA_BLOCK + 16) + 8 * FORMULA_REGISTERS
+import numpy as np
+
+from tenserve_engine.errors import EngineError
+from tenserve_engine.ir import Array, DType
+from tenserve_engine.ir.dtypes import FLOAT32, INT64
+from tenserve_engine.ir.sizes import round_up
+
+MAX_OPERANDS = 14
+JOBS_KEPT = 2048
+"""The size of each planning function's cache of jobs."""
+POINTER = INT64
+"""The element type of a region that holds addresses."""
+_CACHE_LINE = 64
+
+
+class Region(NamedTuple):
+    """A part of a task's private scratch memory. It starts on a cache line.
+
+    Planning gives its size, and compiled code finds it at `scratch + job.<field>`.
+    """
+
+    elements: int
+    dtype: DType = FLOAT32
+
+
+def lay_out(*regions: Region) -> list[int]:
+    """The offset of each region and then the total, in the 4-byte elements of `scratch`."""
+    offsets = [0]
+    for elements, dtype in regions:
+        offsets.append(offsets[-1] + round_up(elements * dtype.itemsize, _CACHE_LINE) // 4)
+    return offsets
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    tasks: int
-    """The kernel is called once for each, on any thread."""
-    cost: int
-    """Roughly, in multiply-adds."""
-    scratch: int = 0
-    """The elements of private memory that a task needs."""
+    """The parameters of one launch, which compiled code reads as a C struct.
 
-    @cached_property
-    def packed(self) -> bytes:
+    Fields are `int`, `float` or `Region`. Sizes and strides count elements, not bytes.
+    """
+
+    tasks: int
+    """The routine is called once for each task, on any thread."""
+    cost: int
+    """The work of all tasks, roughly, in multiply-adds."""
+    keeps_subnormals: int = False
+    """Subnormal floats, which are slow, count as zero unless this is set."""
+
+    packed: bytes = field(init=False, repr=False, compare=False)
+    """The struct. Queues and tapes hold its address, so it is made once, with the job."""
+    scratch_bytes: int = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
         kind: type = type(self)
-        layout, values = _struct_of(kind)
-        return layout.pack(*values(self))
+        layout, values_of, regions = _struct_of(kind)
+        values = list(values_of(self))
+        *offsets, total = lay_out(*[values[index] for index in regions])
+        for index, offset in zip(regions, offsets, strict=True):
+            values[index] = offset
+        object.__setattr__(self, "packed", layout.pack(*values))
+        object.__setattr__(self, "scratch_bytes", 4 * total)
+
+
+def struct_fields(job: type) -> dict[str, type]:
+    """The names and types of a job's fields, in the struct's order. Each takes 8 bytes."""
+    types = get_type_hints(job)
+    return {member.name: types[member.name] for member in fields(job) if member.init}
 
 
 @cache
-def _struct_of(kind: type) -> tuple[struct.Struct, Callable[[Job], Any]]:
-    layout = "".join("q" if field.type is int else "f4x" for field in fields(kind))
-    return struct.Struct(layout), attrgetter(*(field.name for field in fields(kind)))
+def _struct_of(job: type) -> tuple[struct.Struct, Callable[[Job], Any], list[int]]:
+    members = struct_fields(job)
+    layout = "".join({int: "q", Region: "q", float: "f4x"}[kind] for kind in members.values())
+    regions = [index for index, kind in enumerate(members.values()) if kind is Region]
+    return struct.Struct(layout), attrgetter(*members), regions
 
 
-@dataclass(frozen=True, kw_only=True)
-class FlatJob(Job):
-    """One run of adjacent elements, cut into equal parts."""
+class Operand(NamedTuple):
+    """An array that a routine takes, as a pointer to its first element."""
 
-    size: int
-    task_size: int
-    signed: int
+    dtypes: tuple[DType, ...]
+    is_optional: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowsJob(Job):
-    """Rows of adjacent elements, each handled on its own."""
-
-    rows: int
-    columns: int
-    row_stride: int
-    task_rows: int
-    epsilon: float = 0.0
-    centered: int = 0
+def optional(*dtypes: DType) -> Operand:
+    """An operand that a launch may leave out. Compiled code then gets a null pointer."""
+    return Operand(dtypes, is_optional=True)
 
 
-@dataclass(frozen=True, kw_only=True)
-class WindowJob(Job):
-    """A window sliding over channels-last images."""
-
-    images: int
-    height: int
-    width: int
-    image_stride: int
-    line_stride: int
-    pixel_stride: int
-    out_height: int
-    out_width: int
-    out_channels: int
-    kernel_height: int
-    kernel_width: int
-    step_y: int
-    step_x: int
-    dilation_y: int
-    dilation_x: int
-    top: int
-    left: int
-    low: float
-    high: float
+ROUTINES: dict[str, "Routine"] = {}
+"""Every routine that has been declared, by name."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class ProductJob(WindowJob):
-    """A matrix product whose rows are output pixels. A plain product has a window of 1×1."""
+class Routine:
+    """A compiled function that does one task of a job.
 
-    groups: int
-    depth: int
-    """The adjacent elements read at each position of the window."""
-    depth_block: int
-    tap_block: int
-    streamed: int
-    """The panels to read side by side, in a product of very few rows and one tap; else 0."""
-    task_rows: int
-    task_panels: int
+    `name` is its dotted path below `tenserve_engine`. Each keyword names an operand, in the
+    function's order, and gives its element type or a tuple of the types that it may have.
+    """
 
+    def __init__(
+        self, name: str, job: type[Job], /, **operands: DType | tuple[DType, ...] | Operand
+    ) -> None:
+        if len(operands) > MAX_OPERANDS:
+            raise TypeError(f"{name} has {len(operands)} operands; the most is {MAX_OPERANDS}")
+        self.name, self.job = name, job
+        self.operands = {key: _as_operand(declared) for key, declared in operands.items()}
+        ROUTINES[name] = self
 
-@dataclass(frozen=True, kw_only=True)
-class ChannelwiseJob(WindowJob):
-    """Each output channel comes from the same input channel alone."""
+    def arrange(self, job: Job, given: Mapping[str, Array | None]) -> tuple[Array | None, ...]:
+        """The operands of a launch in the function's order, checked against the declaration."""
+        if type(job) is not self.job:
+            raise self._misused(f"takes a {self.job.__name__}, not a {type(job).__name__}")
+        if not given.keys() <= self.operands.keys():
+            raise self._misused(f"has no operand {min(given.keys() - self.operands.keys())!r}")
+        arrays = tuple(map(given.get, self.operands))
+        for array, (key, (dtypes, is_optional)) in zip(arrays, self.operands.items(), strict=True):
+            if array is None:
+                if not is_optional:
+                    raise self._misused(f"needs its operand {key!r}")
+            elif array.dtype not in dtypes:
+                wanted = " or ".join(dtype.name for dtype in dtypes)
+                raise self._misused(f"takes {wanted} for {key!r}, not {array.dtype}")
+        return arrays
 
-    task_width: int
-    task_lines: int
-    bottom: int = 0
-    right: int = 0
-    counts_padding: int = 0
-
-
-@dataclass(frozen=True, kw_only=True)
-class WinogradJob(WindowJob):
-    channels: int
-    task_tiles: int
-    task_panels: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class MatricesJob(Job):
-    """Products of two stacks of matrices, neither packed beforehand."""
-
-    inner_count: int
-    rows: int
-    depth: int
-    columns: int
-    task_rows: int
-    task_panels: int
+    def _misused(self, problem: str) -> EngineError:
+        return EngineError(f"the kernel {self.name} {problem}")
 
 
-STREAMED_BLOCK_ROWS = 3
-"""Up to this many rows meet block-quantized weights while those are still in registers."""
+def _as_operand(declared: DType | tuple[DType, ...] | Operand) -> Operand:
+    if isinstance(declared, np.dtype):
+        return Operand((declared,))
+    return declared if isinstance(declared, Operand) else Operand(declared)
 
 
-@dataclass(frozen=True, kw_only=True)
-class BlockProductJob(Job):
-    """Rows times a weight of a few bits, with a scale and an offset for each block of depth."""
+class Code(NamedTuple):
+    """A routine whose machine code has been linked into this process."""
 
-    rows: int
-    row_stride: int
-    depth: int
-    columns: int
-    block_size: int
-    blocks: int
-    blocks_at_once: int
-    task_rows: int
-    task_panels: int
-    low: float
-    high: float
-
-
-@dataclass(frozen=True, kw_only=True)
-class AttentionJob(Job):
-    heads: int
-    queries: int
-    keys: int
-    depth: int
-    value_depth: int
-    heads_per_key: int
-    task_queries: int
-    block_queries: int
-    scale: float
-    zero_undefined: int
-    hiding: float
-    """A mask value below this takes the place of its score, be that NaN."""
-    causal_offset: int
-    """Query i sees the keys up to `i + causal_offset`."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class FormulaJob(Job):
-    """Elementwise work over [outer..., rows, columns], with strides in a table beside it."""
-
-    outer_rank: int
-    rows: int
-    columns: int
-    inputs: int
-    block_rows: int
-    block_columns: int
-    blocks: int
-    task_blocks: int
-    joins_rows: int
-    """Rows are too short to fill vectors, so a block is made one run."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ResampleJob(Job):
-    """The middle axis of a dense [outer, old, inner] array, resized to `new`."""
-
-    outer: int
-    old: int
-    new: int
-    inner: int
-    taps: int
-    task_rows: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class RecurrentJob(Job):
-    steps: int
-    batch: int
-    hidden: int
-    directions: int
-    first_is_reversed: int
-    task_rows: int
-
-
-TREES_AT_ONCE = 8
-"""A row goes down this many trees side by side, so that their loads overlap."""
-
-
-@dataclass(frozen=True, kw_only=True)
-class ForestJob(Job):
-    rows: int
-    row_stride: int
-    feature_stride: int
-    columns: int
-    """The signed features that some branch compares."""
-    trees: int
-    first_leaf: int
-    targets: int
-    task_rows: int
-
-
-class Opcode(IntEnum):
-    """A formula's instructions. Each has registers `a` and `b` and constants `c` and `d`."""
-
-    ADD = auto()
-    SUBTRACT = auto()
-    MULTIPLY = auto()
-    DIVIDE = auto()
-    MINIMUM = auto()
-    MAXIMUM = auto()
-    PRELU = auto()
-    SCALE = auto()
-    SHIFT = auto()
-    DIVIDE_BY = auto()
-    DIVIDE_INTO = auto()
-    CLAMP = auto()
-    LEAKY = auto()
-    ABS = auto()
-    SQRT = auto()
-    EXP = auto()
-    ERF = auto()
-    TANH = auto()
-    SIGMOID = auto()
-    HARD_SIGMOID = auto()
-    HARD_SWISH = auto()
-    SWISH = auto()
-    GELU = auto()
-    GELU_TANH = auto()
-    ROUND_TO_STEP = auto()
-
-
-INSTRUCTION_SIZE = 6
-"""The opcode, the target, `a` and `b` as int32, then `c` and `d`. A program starts with a count."""
-
-
-class Mailbox(IntEnum):
-    """The int64 fields through which a run hands a launch to one worker thread."""
-
-    STATE = 0
-    LAUNCH = auto()
-    SEAT = auto()
-    READ_END = auto()
-    WRITE_END = auto()
-
-
-class Crew(IntEnum):
-    """The int64 fields that describe a run's threads. One mailbox address a worker follows."""
-
-    SCRATCH = 0
-    SCRATCH_STRIDE = auto()
-    WORKERS = auto()
-    MAILBOXES = auto()
+    routine: Routine
+    address: int

@@ -1,10 +1,9 @@
-"""Records the launches of a stretch of steps, to repeat them later without any Python between.
+"""Records the launches of a series of steps, to repeat them later without any Python between.
 
-Kernels plan from shapes and strides alone. So a stretch can be rehearsed on stand-ins, whose
-memory is never touched, and what it launches holds for all arrays that are laid out alike.
+Kernels plan from shapes and strides alone. So steps can be rehearsed on stand-ins, whose memory
+is never touched, and what they launch holds for all arrays that are laid out alike.
 """
 
-import contextvars
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +11,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from tenserve_engine.device.arena import Arena
-from tenserve_engine.device.routine import MAX_OPERANDS, Job
-from tenserve_engine.device.workspace import MOST_COST_AT_ONCE, current
+from tenserve_engine.device.launcher import Launcher
+from tenserve_engine.device.routine import MAX_OPERANDS, Code, Job
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.dtypes import FLOAT32, UINT8
 
 _ABSOLUTE = -1
+"""In place of a base: the offset is an address, of a weight or a table that the tape keeps."""
 
 
 class NeedsElements(BaseException):
@@ -33,21 +33,20 @@ class _View(NamedTuple):
 
 
 class Tape:
-    """Its bases are the stretch's inputs, followed by the buffers that it needs."""
+    """Recorded launches. Their operands are offsets into bases: the inputs, then the buffers."""
 
     def __init__(self, recorder: "_Recorder", outputs: Sequence[Any]) -> None:
         self._buffers = [(size,) for size in recorder.sizes]
-        self._scripts = [np.array(rows, np.int64) for rows in recorder.scripts if rows]
-        self._scratch, self._kept = recorder.scratch, recorder.kept
+        self._script = np.array(recorder.script, np.int64)
+        self._scratch_bytes, self._kept = recorder.scratch_bytes, recorder.kept
         self._outputs = [recorder.recipe_for(output) for output in outputs]
         self.size = max(sum(recorder.sizes), sum(output.nbytes for output in outputs))
+        """The bytes that one play allocates."""
 
-    def play(self, inputs: Sequence[Any], check: Callable[[], None]) -> list[Any]:
-        workspace = current.get()
-        bases = (*inputs, *[workspace.empty(shape, UINT8) for shape in self._buffers])
-        for script in self._scripts:
-            check()
-            workspace.perform(script, bases, self._scratch)
+    def play(self, launcher: Launcher, inputs: Sequence[Any]) -> list[Any]:
+        bases = (*inputs, *[launcher.empty(shape, UINT8) for shape in self._buffers])
+        if len(self._script):
+            launcher.replay(self._script, bases, self._scratch_bytes)
         return [
             np.ndarray(x.shape, x.dtype, bases[x.base], x.offset, x.strides)
             if type(x) is _View
@@ -57,39 +56,36 @@ class Tape:
 
 
 def record(
-    rehearse: Callable[[list[Array]], Sequence[Any]], inputs: Sequence[Array], known: Sequence[bool]
+    rehearse: Callable[[Launcher, list[Array]], Sequence[Any]],
+    threads: int,
+    inputs: Sequence[Array],
+    known: Sequence[bool],
 ) -> Tape | None:
-    """The tape of `rehearse`, if it has one. It may read the elements of `known` inputs."""
-    context = contextvars.copy_context()
+    """The tape of `rehearse`, or None if it reads the elements of an input that is not `known`."""
     try:
-        recorder: Any = _Recorder(current.get().threads, inputs, known)
-        context.run(current.set, recorder)
-        return Tape(recorder, context.run(rehearse, recorder.stand_ins))
+        recorder = _Recorder(threads, inputs, known)
+        return Tape(recorder, rehearse(recorder, recorder.stand_ins))
     except NeedsElements:
         return None
 
 
-def refuse_to_settle() -> None:
-    raise NeedsElements
-
-
 class _Recorder:
-    """Stands in for a workspace."""
-
-    settle = staticmethod(refuse_to_settle)
+    """The `Launcher` of a rehearsal, which notes launches and runs none."""
 
     def __init__(self, threads: int, inputs: Sequence[Array], known: Sequence[bool]) -> None:
         self.threads = threads
+        self.fallback_reason: str | None = None
         self.sizes: list[int] = []
-        self.scripts: list[list[list[int]]] = [[]]
-        self.scratch = 0
+        self.script: list[list[int]] = []
+        self.scratch_bytes = 0
         self.kept: list[object] = []
-        self._cost = 0
         self._inputs = inputs
-        self._places: dict[int, tuple[int, int]] = {}
-        """By the identity of a block of memory: its base, and the address that offsets are from."""
-        self._outgrown: list[int] = []
-        self._arena = Arena(lambda block: self._outgrown.append(self._places.pop(id(block))[0]))
+        # By the identity of a block of memory: its base, and the address that offsets are from.
+        places: dict[int, tuple[int, int]] = {}
+        outgrown: list[int] = []
+        self._places, self._outgrown = places, outgrown
+        # Capturing `self` would make a cycle that keeps the request's inputs until a collection.
+        self._arena = Arena(lambda block: outgrown.append(places.pop(id(block))[0]))
         pairs = enumerate(zip(inputs, known, strict=True))
         self.stand_ins = [
             x.copy() if is_known else self._stand_in(i, x) for i, (x, is_known) in pairs
@@ -106,23 +102,26 @@ class _Recorder:
         self.sizes[buffer] = max(self.sizes[buffer], array.nbytes)
         return array
 
-    lasting = empty
+    detached = empty
 
-    def launch(self, code: int, job: Job, *operands: Array | None) -> None:
+    def launch(self, code: Code, job: Job, /, **operands: Array | None) -> None:
         places = [(_ABSOLUTE, 0)] * MAX_OPERANDS
-        for position, operand in enumerate(operands):
-            if operand is not None:
-                places[position] = self._place_of(operand)
-                self.kept += [operand] if places[position][0] == _ABSOLUTE else []
-        fields = np.frombuffer(job.packed, np.uint8)
+        for position, array in enumerate(code.routine.arrange(job, operands)):
+            if array is not None:
+                places[position] = self._place_of(array)
+                if places[position][0] == _ABSOLUTE:
+                    self.kept.append(array)
         self.kept.append(job.packed)
         bases, offsets = zip(*places, strict=True)
-        if self._cost > MOST_COST_AT_ONCE * self.threads:
-            self._cost = 0
-            self.scripts.append([])
-        self.scripts[-1].append([code, fields.ctypes.data, *offsets, *bases])
-        self._cost += job.cost
-        self.scratch = max(self.scratch, job.scratch)
+        job_address = np.frombuffer(job.packed, np.uint8).ctypes.data
+        self.script.append([code.address, job_address, *offsets, *bases])
+        self.scratch_bytes = max(self.scratch_bytes, job.scratch_bytes)
+
+    def sync(self) -> None:
+        raise NeedsElements
+
+    def replay(self, script: Array, bases: tuple[Array, ...], scratch_bytes: int) -> None:
+        raise NeedsElements
 
     def recipe_for(self, output: Any) -> Any:
         """How to make an output again or, if it depends only on shapes, the output itself."""

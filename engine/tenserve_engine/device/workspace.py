@@ -1,189 +1,137 @@
-"""What one run lends its kernels: buffers, scratch memory and worker threads.
+"""What one run lends its kernels: buffers, scratch memory and a queue of launches.
 
 Launches are queued, and run together when numpy next needs a result. Python then works in bursts
 with warm caches, workers are never left waiting for it, and the GIL changes hands once for many
 kernels.
-
-Idle workspaces and workers belong to the process, so a hundred models hold no more than one does.
 """
 
 import ctypes
-import os
-import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import TypeVar
+from collections.abc import Callable
 
 import numpy as np
 
-from tenserve_engine.device import linker
-from tenserve_engine.device.arena import Arena, lasting
-from tenserve_engine.device.routine import COMMAND_SIZE, FORMULA_SCRATCH, Crew, Job, Mailbox
+from tenserve_engine.device.arena import Arena, detached
+from tenserve_engine.device.routine import Code, Job
+from tenserve_engine.device.share import ThreadShare, address_of_count
+from tenserve_engine.device.thread_pool import COMMAND_SIZE, Team, ThreadPool
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.sizes import round_up
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.storage.cache import Cache
 
+_PAGE = 4096
+_FIRST_SCRATCH_BYTES = 2**17
 _KEPT_SCRATCH_BYTES = 64 * 2**20
 _QUEUE_LENGTH = 512
-# For each thread, some tens of milliseconds, so that a cancelled run stops promptly.
-MOST_COST_AT_ONCE = 2**29
-_ADDRESS = ctypes.c_void_p
-_ENQUEUE = ctypes.PYFUNCTYPE(None, _ADDRESS, _ADDRESS, ctypes.c_char_p, ctypes.py_object, _ADDRESS)
-_DRAIN = ctypes.CFUNCTYPE(None, _ADDRESS, ctypes.c_int64, _ADDRESS)
-_PERFORM = ctypes.CFUNCTYPE(None, ctypes.py_object, ctypes.c_int64, ctypes.py_object, _ADDRESS)
-_SERVE = ctypes.CFUNCTYPE(None, _ADDRESS)
+# The queue keeps its launches' arrays alive, so it is run when it holds this much work a thread.
+_MOST_QUEUED_COST = 2**29
+_NANOSECONDS_BETWEEN_CHECKS = 10_000_000
+_UNLIMITED = ThreadShare(2**31)
 _NONE = id(None)
-
-_Result = TypeVar("_Result")
-
-
-class _Worker:
-    """A thread that never returns from compiled code, and so never wants the GIL."""
-
-    def __init__(self, serve: int) -> None:
-        # The thread still reads this while the interpreter frees its own objects at exit.
-        allocate = ctypes.CDLL(None).calloc
-        allocate.restype = _ADDRESS
-        self.mailbox: int = allocate(256, 1)
-        fields = (ctypes.c_int64 * len(Mailbox)).from_address(self.mailbox)
-        fields[Mailbox.READ_END], fields[Mailbox.WRITE_END] = os.pipe()
-        name = "tenserve-kernels"
-        threading.Thread(target=_SERVE(serve), args=[self.mailbox], name=name, daemon=True).start()
+_SLICE, _FINISHED = int(Team.SLICE), int(Team.FINISHED)
 
 
 class Workspace:
-    def __init__(self, enqueue: int, drain: int, perform: int) -> None:
-        self.threads = 1
-        self._enqueue, self._drain = _ENQUEUE(enqueue), _DRAIN(drain)
-        self._perform = _PERFORM(perform)
+    """The `Launcher` of a real run. The device lends it to one run at a time."""
+
+    def __init__(self, pool: ThreadPool) -> None:
+        self.check: Callable[[], None] | None = None
+        """Called between kernels, about every 10 ms. It raises to abandon the run."""
+        self.fallback_reason: str | None = None
+        self._pool, self._code = pool, pool.code
+        self._limit, self._share = 1, _UNLIMITED
         self._commands = (ctypes.c_int64 * (_QUEUE_LENGTH * COMMAND_SIZE))()
         self._commands_address = ctypes.addressof(self._commands)
         self._queued = self._queued_cost = 0
         self._borrowed: list[object] = []
         self._arena = Arena(self._borrowed.append)
-        self._workers: list[_Worker] = []
-        self._seat(1, FORMULA_SCRATCH)
+        self._allocate_scratch(1, _FIRST_SCRATCH_BYTES)
+
+    @property
+    def threads(self) -> int:
+        return min(self._limit, self._share.threads)
+
+    @property
+    def nbytes(self) -> int:
+        return self._arena.nbytes + self._scratch.nbytes
 
     def empty(self, shape: tuple[int, ...], dtype: DType = FLOAT32) -> Array:
-        """Queued launches may still use its memory: only a later launch may write to it."""
         return self._arena.empty(shape, dtype)
 
-    lasting = staticmethod(lasting)
+    def detached(self, shape: tuple[int, ...], dtype: DType = FLOAT32) -> Array:
+        return detached(shape, dtype)
 
-    def launch(self, code: int, job: Job, *operands: Array | None) -> None:
-        """Queue a kernel. It sees only where its operands start."""
-        if job.scratch > self._scratch_size:
-            self._grow_scratch(job.scratch)
+    def launch(self, code: Code, job: Job, /, **operands: Array | None) -> None:
+        arrays = code.routine.arrange(job, operands)
+        if job.scratch_bytes > self._scratch_bytes:
+            self._grow_scratch(job.scratch_bytes)
         command = self._commands_address + 8 * COMMAND_SIZE * self._queued
-        self._enqueue(command, code, job.packed, operands, _NONE)
+        self._code.enqueue(command, code.address, job.packed, arrays, _NONE)
         # Holding the arena's own arrays would keep later launches from reusing their memory.
         blocks = self._arena.block_ids
-        self._borrowed += [job, [x for x in operands if x is not None and id(x.base) not in blocks]]
+        self._borrowed += [job, [x for x in arrays if x is not None and id(x.base) not in blocks]]
         self._queued += 1
         self._queued_cost += job.cost
-        if self._queued == _QUEUE_LENGTH or self._queued_cost > MOST_COST_AT_ONCE * self.threads:
-            self.settle()
+        if self._queued == _QUEUE_LENGTH or self._queued_cost > _MOST_QUEUED_COST * self._limit:
+            self.sync()
 
-    def settle(self) -> None:
-        """Run what is queued, with the GIL released. numpy may touch arrays only after this."""
+    def sync(self) -> None:
         if self._queued:
-            self._drain(self._commands_address, self._queued, self._crew_address)
-            self._forget_queue()
+            self._run(self._code.drain, self._commands_address, self._queued)
+            self._clear_queue()
 
-    def perform(self, script: Array, bases: tuple[Array, ...], scratch: int) -> None:
-        """Run recorded launches now, on these arrays."""
-        self.settle()
-        if scratch > self._scratch_size:
-            self._grow_scratch(scratch)
-        self._perform(script, len(script), bases, self._crew_address)
+    def replay(self, script: Array, bases: tuple[Array, ...], scratch_bytes: int) -> None:
+        self.sync()
+        if scratch_bytes > self._scratch_bytes:
+            self._grow_scratch(scratch_bytes)
+        self._run(self._code.replay, script, len(script), bases)
 
-    def open(self, workers: list[_Worker]) -> None:
-        self._workers, self.threads = workers, len(workers) + 1
-        if self.threads > self._seats:
-            self._seat(self.threads, self._scratch_size)
-        self._enrol()
+    def open(self, threads: int, share: ThreadShare | None) -> None:
+        """Begin a run that uses at most `threads` threads, and at most its current `share`."""
+        share = share or _UNLIMITED
+        if threads > self._seats:
+            self._allocate_scratch(threads, self._scratch_bytes)
+        if threads != self._limit or share is not self._share:
+            self._limit, self._share = threads, share
+            self._describe_threads()
 
     def close(self) -> None:
+        """End a run, dropping whatever it left queued."""
         self._arena.release()
-        self._forget_queue()
-        self._workers = []
+        self._clear_queue()
+        self.check = self.fallback_reason = None
         if self._scratch.nbytes > _KEPT_SCRATCH_BYTES:
-            self._seat(1, FORMULA_SCRATCH)
+            self._allocate_scratch(1, _FIRST_SCRATCH_BYTES)
 
-    def _grow_scratch(self, size: int) -> None:
-        reserve(4 * size)
-        self._seat(self._seats, size * 9 // 8)
+    def _run(self, entry: Callable[..., None], series: object, count: int, *more: object) -> None:
+        """Run a series of launches without the GIL, coming back in between only to `check`."""
+        team, check = self._team, self.check
+        team[_FINISHED], team[_SLICE] = 0, _NANOSECONDS_BETWEEN_CHECKS if check else 0
+        entry(series, count, *more, self._team_address)
+        while check and team[_FINISHED] < count:
+            check()
+            entry(series, count, *more, self._team_address)
 
-    def _forget_queue(self) -> None:
+    def _clear_queue(self) -> None:
         self._queued = self._queued_cost = 0
         self._borrowed.clear()
 
-    def _seat(self, seats: int, size: int) -> None:
-        stride = (size // 1024 + 2) * 4096
+    def _grow_scratch(self, size: int) -> None:
+        reserve(size)
+        self._allocate_scratch(self._seats, size * 9 // 8)
+
+    def _allocate_scratch(self, seats: int, size: int) -> None:
+        # A spare page keeps threads apart, and lets vector loads pass the end of the last region.
+        stride = round_up(size, _PAGE) + _PAGE
         self._scratch = np.empty(seats * stride + 64, np.uint8)
-        self._seats, self._scratch_size = seats, size
-        self._crew = (ctypes.c_int64 * (Crew.MAILBOXES + seats))()
-        self._crew_address = ctypes.addressof(self._crew)
-        self._crew[Crew.SCRATCH] = self._scratch.ctypes.data + 63 & -64
-        self._crew[Crew.SCRATCH_STRIDE] = stride
-        self._enrol()
+        self._seats, self._scratch_bytes = seats, size
+        self._team = (ctypes.c_int64 * (Team.INVITED + seats))()
+        self._team_address = ctypes.addressof(self._team)
+        self._team[Team.SCRATCH] = round_up(self._scratch.ctypes.data, 64)
+        self._team[Team.SCRATCH_STRIDE] = stride
+        self._team[Team.POOL] = self._pool.address
+        self._describe_threads()
 
-    def _enrol(self) -> None:
-        self._crew[Crew.WORKERS] = len(self._workers)
-        for index, worker in enumerate(self._workers, Crew.MAILBOXES):
-            self._crew[index] = worker.mailbox
-
-
-current: ContextVar[Workspace] = ContextVar("workspace")
-
-_idle_workspaces: list[Workspace] = []
-_idle_workers: list[_Worker] = []
-# Threads do not survive a fork.
-os.register_at_fork(after_in_child=_idle_workers.clear)
-
-
-class Workspaces:
-    """Lends each run a workspace."""
-
-    def __init__(self, cache: Cache) -> None:
-        names = (
-            "device.jit.thread_pool.enqueue",
-            "device.jit.thread_pool.drain",
-            "device.jit.thread_pool.perform",
-            "device.jit.thread_pool.serve",
-        )
-        *self._queue, self._serve = (linker.address_of(name, cache) for name in names)
-
-    @contextmanager
-    def lend(self, threads: int) -> Iterator[Callable[[], None]]:
-        """Gives the workspace's `settle`."""
-        workspace = _take(_idle_workspaces, Workspace, *self._queue)
-        workers = [_take(_idle_workers, _Worker, self._serve) for _ in range(threads - 1)]
-        workspace.open(workers)
-        token = current.set(workspace)
-        try:
-            yield workspace.settle
-        finally:
-            current.reset(token)
-            workspace.close()
-            _idle_workers.extend(workers)
-            _idle_workspaces.append(workspace)
-
-
-def settled(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """A numpy function made safe for a kernel to fall back on."""
-
-    def call(*arguments: object) -> _Result:
-        current.get().settle()
-        return function(*arguments)
-
-    return call
-
-
-def _take(idle: list[_Result], make: Callable[..., _Result], *code: int) -> _Result:
-    try:
-        return idle.pop()
-    except IndexError:
-        return make(*code)
+    def _describe_threads(self) -> None:
+        self._team[Team.SEATS] = self._limit
+        self._team[Team.SHARE] = address_of_count(self._share)

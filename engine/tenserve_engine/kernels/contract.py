@@ -1,4 +1,4 @@
-"""What the planner gets for a node. Importing this does not load LLVM."""
+"""What the planner gets for a node that a kernel takes. Importing this does not load LLVM."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -8,7 +8,10 @@ from tenserve_engine.ir import Value
 
 class Kernel(NamedTuple):
     function: Callable[..., Any]
+    """Takes the run's `Launcher` and then the operands."""
     operands: Sequence[Value | None]
-    """What it is called with: the node's inputs, less the weights that it has packed."""
+    """The node's inputs, less the weights that the kernel has packed."""
     inspected: Sequence[Value | None] = ()
     """The values whose elements it reads in Python. Of the others it reads only the layout."""
+    name: str = ""
+    """Its name in node info and profiles; by default its family's and its offer's."""

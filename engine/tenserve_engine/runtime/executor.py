@@ -4,10 +4,12 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.errors import EngineError, OperatorError, RunCancelled
 from tenserve_engine.ops.budget import interrupt, memory_limit
 from tenserve_engine.runtime.failures import StepFailure
@@ -16,9 +18,6 @@ from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.reports import Reports
 from tenserve_engine.runtime.steps import Block, Step
 
-Sync = Callable[[], None] | None
-"""Finishes the kernels that are queued, in a run that has any."""
-
 
 class Run:
     """The state of one run, which its subgraphs share.
@@ -26,12 +25,18 @@ class Run:
     Making one makes it the current run, so make it in a context of its own.
     """
 
-    __slots__ = ("_frames", "_meter", "_replays", "_reports", "check", "sync")
+    __slots__ = ("_frames", "_meter", "_replays", "_reports", "check", "launcher")
 
     def __init__(
-        self, options: RunOptions, reports: Reports | None, sync: Sync, *, replays: bool = True
+        self,
+        options: RunOptions,
+        reports: Reports | None,
+        launcher: Launcher | None,
+        *,
+        replays: bool = True,
     ) -> None:
-        self.sync = sync
+        self.launcher = launcher
+        """What kernels queue their work on, in a run that has any."""
         self.check = _interruption(options.cancelled, options.timeout)
         """Raises `RunCancelled` when the run must stop; None if nothing can stop it."""
         self._meter = None if options.memory_limit is None else Meter(options.memory_limit)
@@ -56,17 +61,18 @@ class Run:
         self._frames.pop()
 
     def execute(self, steps: Sequence[Step], frame: list[Any]) -> None:
-        check, meter, reports, sync = self.check, self._meter, self._reports, self.sync
+        check, meter, reports, launcher = self.check, self._meter, self._reports, self.launcher
         for step in steps:
             if check:
                 check()
-            if sync and step.reads_data:
-                sync()
+            if launcher and step.reads_data:
+                launcher.sync()
             operands = step.fetch(frame)
             try:
                 if meter and step.predict:
                     meter.expect(step.predict(operands))
-                result = step.function(*operands)
+                function = step.function
+                result = function(launcher, *operands) if step.kernel else function(*operands)
                 if type(result) is np.ndarray and not step.other_targets:
                     frame[step.target] = result
                 else:
@@ -81,9 +87,7 @@ class Run:
             except Exception as error:
                 raise StepFailure(step, operands, error) from None
             if reports:
-                if sync:
-                    sync()
-                reports.observe(step, operands, frame, nested=len(self._frames) > 1)
+                self._report(reports, step, operands, frame)
             # Whatever still refers to a buffer keeps it from being reused.
             del operands, result
             for slot in step.spent:
@@ -97,6 +101,16 @@ class Run:
         frame[: len(inputs)] = inputs
         self.perform(block, frame)
         return [frame[slot] for slot in block.outputs]
+
+    def _report(
+        self, reports: Reports, step: Step, operands: Sequence[Any], frame: list[Any]
+    ) -> None:
+        if launcher := self.launcher:
+            launcher.sync()
+            reason, launcher.fallback_reason = launcher.fallback_reason, None
+            if reason:
+                step = replace(step, kernel=None, no_kernel_reason=reason)
+        reports.observe(step, operands, frame, nested=len(self._frames) > 1)
 
 
 current_run: ContextVar[Run] = ContextVar("current_run")
@@ -116,8 +130,8 @@ class Body:
             )
         run = current_run.get()
         outputs = run.call(self._block, (*inputs, *self._captured))
-        if self._syncs and run.sync:
-            run.sync()
+        if self._syncs and run.launcher:
+            run.launcher.sync()
         return outputs
 
 

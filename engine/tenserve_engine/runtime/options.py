@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from tenserve_engine.device.share import ThreadShare
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RunOptions:
@@ -11,8 +13,10 @@ class RunOptions:
 
     threads: int | None = None
     """At most this many threads; by default, all that the model was loaded with."""
+    share: ThreadShare | None = None
+    """A further limit on threads, which another thread may change during the run."""
     cancelled: Callable[[], bool] | None = None
-    """Asked between nodes and loop iterations, for example `threading.Event().is_set`."""
+    """Asked between nodes, kernels and loop iterations, for example `threading.Event().is_set`."""
     timeout: float | None = None
     """Seconds after which the run is cancelled."""
     memory_limit: int | None = None

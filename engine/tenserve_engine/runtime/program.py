@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from contextvars import Context, copy_context
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from tenserve_engine.ir import Array, Node
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
 from tenserve_engine.runtime import blas
-from tenserve_engine.runtime.executor import Run, Sync
+from tenserve_engine.runtime.executor import Run
 from tenserve_engine.runtime.failures import StepFailure, error_for
 from tenserve_engine.runtime.footprint import Footprint, Needs
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
@@ -26,6 +26,10 @@ from tenserve_engine.runtime.steps import Block, Step, steps_needed_for
 from tenserve_engine.signature.shared_dims import SharedDim
 from tenserve_engine.storage.cache import Cache
 from tenserve_engine.storage.residency import owned_bytes
+
+if TYPE_CHECKING:
+    from tenserve_engine.device.device import Device
+    from tenserve_engine.device.workspace import Workspace
 
 _DEFAULT_OPTIONS = RunOptions()
 
@@ -67,10 +71,10 @@ class Program:
         return Footprint(self.block)
 
     @cached_property
-    def _lend(self) -> Callable[[int], Any]:
-        from tenserve_engine.device.workspace import Workspaces  # It loads LLVM.
+    def _device(self) -> "Device":
+        from tenserve_engine.device.device import default_device  # It loads LLVM.
 
-        return Workspaces(self.cache).lend
+        return default_device()
 
     def accepts(self, shapes: Sequence[Ints]) -> bool:
         """Whether inputs of these shapes bear out all that was assumed when it was compiled."""
@@ -122,12 +126,13 @@ class Program:
         threads = min(options.threads or self.threads, self.threads)
         # Setting BLAS's threads takes longer than a run too small for it to use several.
         if not plan.is_serial:
-            blas.enter(threads if self.needs_blas else 1)
+            granted = min(threads, options.share.threads) if options.share else threads
+            blas.enter(granted if self.needs_blas else 1)
         try:
             if not self.has_kernels:
                 return self._run(inputs, plan, options, reports, None)
-            with self._lend(threads) as sync:
-                return self._run(inputs, plan, options, reports, sync)
+            with self._device.lease(threads, options.share) as workspace:
+                return self._run(inputs, plan, options, reports, workspace)
         finally:
             if not plan.is_serial:
                 blas.leave()
@@ -138,16 +143,18 @@ class Program:
         plan: Plan,
         options: RunOptions,
         reports: Reports | None,
-        sync: Sync,
+        workspace: "Workspace | None",
     ) -> RunResult:
         _NUMPY_ERRORS.set(_IGNORE_ALL)
-        run, block = Run(options, reports, sync), self.block
+        run, block = Run(options, reports, workspace), self.block
+        if workspace:
+            workspace.check = run.check
         try:
             frame = (plan.frame or self._frame_after_prologue(inputs, plan, run)).copy()
             frame[: len(inputs)] = inputs
             run.perform(block, frame)
-            if sync:
-                sync()
+            if workspace:
+                workspace.sync()
             owners: set[int] = set()
             result = RunResult()
             for name, slot in zip(self.output_names, block.outputs, strict=False):

@@ -3,16 +3,18 @@
 import enum
 import threading
 from collections.abc import Iterator, Sequence
+from contextvars import copy_context
 from functools import partial
 from itertools import groupby
 from typing import Any
 
 import numpy as np
 
-from tenserve_engine.device import tape, workspace
+from tenserve_engine.device import tape
+from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
-from tenserve_engine.ops.budget import checkpoint, memory_limit
+from tenserve_engine.ops.budget import memory_limit
 from tenserve_engine.runtime.executor import Run
 from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.steps import Block, Segment, Step
@@ -64,24 +66,27 @@ class _Replay:
     def __call__(self, frame: list[Any], run: Run) -> bool:
         """Do the steps' work and say so, or leave it to them."""
         inputs = [frame[slot] for slot in self._inputs]
-        layouts = self._layouts_of(inputs)
+        launcher = run.launcher
+        assert launcher is not None
+        threads = launcher.threads
+        layouts = self._layouts_of(inputs, threads)
         if layouts is None:
             return False
         found = self._tapes.get(layouts)
         if found is None or found is _NoTape.YET:
-            found = _NoTape.YET if found is None else self._record(frame, inputs)
+            found = _NoTape.YET if found is None else self._record(frame, inputs, threads)
             self._keep(layouts, found)
         if isinstance(found, _NoTape) or not run.admits(found.size):
             return False
-        for slot, output in zip(self._outputs, found.play(inputs, checkpoint), strict=True):
+        for slot, output in zip(self._outputs, found.play(launcher, inputs), strict=True):
             frame[slot] = output
         for slot in self._spent:
             frame[slot] = None
         return True
 
-    def _layouts_of(self, inputs: list[Any]) -> tuple[Any, ...] | None:
+    def _layouts_of(self, inputs: list[Any], threads: int) -> tuple[Any, ...] | None:
         """All that the launches depend on."""
-        key: list[Any] = [workspace.current.get().threads]
+        key: list[Any] = [threads]
         for x, holds_shapes in zip(inputs, self._holds_shapes, strict=True):
             if type(x) is not np.ndarray or (holds_shapes and x.size > _MOST_KEY_ELEMENTS):
                 return None
@@ -94,18 +99,19 @@ class _Replay:
             if len(self._tapes) > _MOST_LAYOUTS:
                 del self._tapes[next(iter(self._tapes))]
 
-    def _record(self, frame: list[Any], inputs: list[Array]) -> tape.Tape | _NoTape:
+    def _record(self, frame: list[Any], inputs: list[Array], threads: int) -> tape.Tape | _NoTape:
         rehearse = partial(self._rehearse, frame.copy())
         try:
-            return tape.record(rehearse, inputs, self._holds_shapes) or _NoTape.EVER
+            found = copy_context().run(tape.record, rehearse, threads, inputs, self._holds_shapes)
+            return found or _NoTape.EVER
         except EngineError:
             # The steps themselves will report it, and a run with more memory may yet succeed.
             return _NoTape.YET
 
-    def _rehearse(self, frame: list[Any], stand_ins: list[Array]) -> list[Any]:
+    def _rehearse(self, frame: list[Any], recorder: Launcher, stand_ins: list[Array]) -> list[Any]:
         for slot, stand_in in zip(self._inputs, stand_ins, strict=True):
             frame[slot] = stand_in
         options = RunOptions(memory_limit=memory_limit.get())
-        run = Run(options, None, tape.refuse_to_settle, replays=False)
+        run = Run(options, None, recorder, replays=False)
         run.execute(self._steps, frame)
         return [frame[slot] for slot in self._outputs]

@@ -95,11 +95,13 @@ TILES = {"generic": None, "avx512": (16, 6, 4), "neon": (4, 6, 4)}
 @pytest.mark.parametrize("name", os.environ.get("TENSERVE_TEST_TILES", "generic").split(","))
 def test_every_kernel_on_another_cpu(name):
     program = f"""
-        import pytest
+        import dataclasses, pytest
         from tenserve_engine.device import target
         if tile := {TILES[name]}:
-            target.LANES, target.TILE_ROWS, target.TILE_VECTORS = tile
-            target.PANEL = tile[0] * tile[2]
+            lanes, rows, vectors = target.LANES, target.TILE_ROWS, target.TILE_VECTORS = tile
+            sizes = dict(lanes=lanes, tile_rows=rows, tile_vectors=vectors)
+            target.TARGET = dataclasses.replace(target.TARGET, **sizes)
+            target.PANEL = target.TARGET.panel
         arguments = ["-q", "-p", "no:cacheprovider", "--ignore", {__file__!r}]
         print(pytest.main([*arguments, {str(Path(__file__).parent)!r}]).name)
     """

@@ -7,11 +7,13 @@ from typing import Any, Generic, Protocol, Self, TypeAlias, TypeVar
 from numba import types
 from numba.extending import intrinsic, lower_builtin, type_callable
 
+from tenserve_engine.device.routine import Region
+
 _Item = TypeVar("_Item")
 
 
 class Pointer(Protocol, Generic[_Item]):
-    def __add__(self, elements: int) -> Self: ...
+    def __add__(self, elements: int | Region) -> Self: ...
     def __getitem__(self, index: int) -> _Item: ...
     def __setitem__(self, index: int, item: _Item) -> None: ...
 
@@ -34,6 +36,7 @@ Table: TypeAlias = Pointer[Floats]
 
 NUMBA_TYPES: dict[Any, Any] = {
     int: types.int64,
+    Region: types.int64,
     float: types.float32,
     Floats: types.CPointer(types.float32),
     Ints: types.CPointer(types.int64),

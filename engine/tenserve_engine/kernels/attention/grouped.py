@@ -2,14 +2,15 @@
 
 from typing import Any
 
-from tenserve_engine.device.workspace import current
+from tenserve_engine.decline import Decline
+from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import FLOAT32
-from tenserve_engine.kernels.attention.plan import Attender, Method
+from tenserve_engine.kernels.attention.plan import AttentionKernel, AttentionOptions
 from tenserve_engine.kernels.attention.rotary import Rotator
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.elementwise.copies import Copier
-from tenserve_engine.kernels.registry import Request, kernel
+from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.ops.microsoft.decoder_attention import GroupQueryAttention
 from tenserve_engine.ops.nn.attention.core import merge_heads
 from tenserve_engine.ops.registry import MICROSOFT
@@ -17,17 +18,20 @@ from tenserve_engine.ops.registry import MICROSOFT
 _LENGTHS, _COS, _SIN = slice(5, 7), 7, 8
 
 
-class _CachedAttention:
-    def __init__(self, request: Request, operator: GroupQueryAttention) -> None:
-        self._operator, self._reference = operator, request.reference
-        self._attender, self._copier = Attender(request), Copier(request)
-        self._rotator = Rotator(request, operator.interleaved)
+class _GroupedAttention:
+    def __init__(self, site: KernelSite, operator: GroupQueryAttention) -> None:
+        self._operator, self._fallback = operator, site.fallback
+        self._attention, self._copier = AttentionKernel(site), Copier(site)
+        self._rotator = Rotator(site, operator.interleaved)
 
-    def __call__(self, *operands: Any) -> tuple[Array, ...]:
-        return self._attend(*operands) or tuple(self._reference(*operands))
+    def __call__(self, launcher: Launcher, *operands: Any) -> tuple[Array, ...]:
+        reason = "a sequence is padded, or the cache is not exactly full"
+        outputs = self._attend(launcher, *operands)
+        return outputs or tuple(self._fallback(launcher, reason, *operands))
 
     def _attend(
         self,
+        launcher: Launcher,
         query: Array,
         key: Array | None,
         value: Array | None,
@@ -53,35 +57,33 @@ class _CachedAttention:
         if operator.rotates and (total > len(tables[0]) or 2 * tables[0].shape[1] > width):
             return None
 
-        workspace, copy = current.get(), self._copier.copy
-        keys, values = (workspace.lasting((batch, shared, total, width), FLOAT32) for _ in range(2))
-        copy(workspace, past_key, keys[:, :, :old])
-        copy(workspace, past_value, values[:, :, :old])
-        copy(workspace, value, values[:, :, old:])
+        copy = self._copier.copy
+        keys, values = (launcher.detached((batch, shared, total, width), FLOAT32) for _ in range(2))
+        copy(launcher, past_key, keys[:, :, :old])
+        copy(launcher, past_value, values[:, :, :old])
+        copy(launcher, value, values[:, :, old:])
         if operator.rotates:
             cos, sin = (table[None, old:total] for table in tables)
-            unrotated, query = query, workspace.empty(query.shape)
-            self._rotator.rotate(workspace, unrotated, cos, sin, query)
-            self._rotator.rotate(workspace, key, cos, sin, keys[:, :, old:])
+            unrotated, query = query, launcher.empty(query.shape)
+            self._rotator.rotate(launcher, unrotated, cos, sin, query)
+            self._rotator.rotate(launcher, key, cos, sin, keys[:, :, old:])
         else:
-            copy(workspace, key, keys[:, :, old:])
-        method = Method(operator.scale or width**-0.5, True, operator.heads // shared)
-        attended = self._attender.attend(method, query, keys.swapaxes(2, 3), values)
+            copy(launcher, key, keys[:, :, old:])
+        options = AttentionOptions(operator.scale or width**-0.5, True, operator.heads // shared)
+        attended = self._attention.attend(launcher, options, query, keys.swapaxes(2, 3), values)
         return None if attended is None else (merge_heads(attended), keys, values)
 
 
-@kernel("GroupQueryAttention", domain=MICROSOFT)
-def group_query_attention(request: Request) -> Kernel | None:
-    operator, node = request.numpy_function, request.node
-    if not isinstance(operator, GroupQueryAttention) or not operator.is_plain:
-        return None
-    if len(node.inputs) > _SIN + 1 or len(node.outputs) > 3 or None in node.inputs[3:5]:
-        return None
-    lengths = node.inputs[_LENGTHS]
-    if any(value.dtype != FLOAT32 for value in node.operands if value not in lengths):
-        return None
+@kernel("GroupQueryAttention", domain=MICROSOFT, float32=(0, 1, 2, 3, 4, _COS, _SIN))
+def grouped_query(site: KernelSite) -> Kernel | Decline:
+    operator, node = site.numpy_function, site.node
+    assert isinstance(operator, GroupQueryAttention)
+    if not operator.is_plain or len(node.inputs) > _SIN + 1 or len(node.outputs) > 3:
+        return Decline("it has a window, a cap, a bias or another rare option")
+    if None in node.inputs[3:5]:
+        return Decline("it has no past keys and values")
     if operator.rotates:
-        cos, sin = request.constant(_COS), request.constant(_SIN)
+        cos, sin = site.constant(_COS), site.constant(_SIN)
         if cos is None or sin is None or cos.shape != sin.shape or cos.ndim != 2 or not cos.size:
-            return None
-    return Kernel(_CachedAttention(request, operator), list(node.inputs), lengths)
+            return Decline("its rotary tables are not two constant matrices of one shape")
+    return Kernel(_GroupedAttention(site, operator), list(node.inputs), node.inputs[_LENGTHS])

@@ -3,12 +3,12 @@
 import math
 
 from tenserve_engine.device.jit import maths
-from tenserve_engine.device.jit.compiler import inlined, routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import Floats, Ints, as_table, offset_if_given
 from tenserve_engine.device.jit.tracing import Term, Variable, both_ways, traced, where
 from tenserve_engine.device.jit.vectors import Span
-from tenserve_engine.device.routine import AttentionJob
 from tenserve_engine.device.target import LANES, PANEL
+from tenserve_engine.kernels.attention.job import ATTEND, AttentionJob
 from tenserve_engine.kernels.elementwise.native.copies import fill
 from tenserve_engine.kernels.gemm.native.product import multiply_plainly, pack_panel
 from tenserve_engine.kernels.normalization.native import largest_of, scale_row, stored, total_of
@@ -20,7 +20,7 @@ _FEW_QUERIES = 3
 
 
 @traced
-def _weigh(scores: Term, count: Term, scale: Term, mask: Term, hiding: Term) -> Term:
+def _weigh(scores: Term, count: Term, scale: Term, mask: Term, threshold: Term) -> Term:
     """Turn a row of scores into weights that lack only the division by the sum it returns."""
     largest = Variable(0.0)
     for masked in both_ways(mask.given):
@@ -29,7 +29,7 @@ def _weigh(scores: Term, count: Term, scale: Term, mask: Term, hiding: Term) -> 
             scaled = span.load(scores) * scale
             if masked:
                 term = span.load(mask)
-                scaled = where(term < hiding, term, scaled + term)
+                scaled = where(term < threshold, term, scaled + term)
             return stored(span, scores, scaled)
 
         largest.now = largest_of(count, adjusted)
@@ -45,12 +45,7 @@ def _dot(a: Term, b: Term, count: Term) -> Term:
     return total_of(count, lambda span: span.load(a) * span.load(b), 1)
 
 
-@inlined
-def _panels(columns: int) -> int:
-    return (columns + PANEL - 1) // PANEL
-
-
-@routine
+@implements(ATTEND)
 def attend(
     job: AttentionJob,
     task: int,
@@ -74,13 +69,9 @@ def attend(
     value_step, value_depth_step = strides[_VALUE + 2], strides[_VALUE + 3]
     out_stride = job.heads * job.value_depth
 
-    # The odd extra line keeps rows of scores out of each other's cache sets.
-    score_stride = _panels(job.keys) * PANEL | 16
-    packed_keys = scratch
-    packed_values = packed_keys + _panels(job.keys) * PANEL * job.depth
-    scores = packed_values + _panels(job.value_depth) * PANEL * job.keys
-    table = as_table(scores + job.block_queries * score_stride)
-    totals = scores + job.block_queries * (score_stride + 2)
+    packed_keys, packed_values = scratch + job.packed_keys, scratch + job.packed_values
+    scores, score_stride = scratch + job.scores, job.score_stride
+    table, totals = as_table(scratch + job.table), scratch + job.totals
 
     few = job.queries < _FEW_QUERIES
     keys_in_place = few and key_depth_step == 1
@@ -114,7 +105,7 @@ def attend(
             line = table[row] = scores + row * score_stride
             count = min(seen, first + row + 1 + job.causal_offset)
             row_mask = offset_if_given(head_mask, (first + row) * strides[_MASK + 2])
-            totals[row] = _weigh(line, count, job.scale, row_mask, job.hiding)
+            totals[row] = _weigh(line, count, job.scale, row_mask, job.mask_threshold)
             if job.zero_undefined and math.isnan(totals[row]):
                 count, totals[row] = 0, 1.0
             fill(line + count, seen - count, 0.0)

@@ -6,23 +6,26 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tenserve_engine.device.routine import AttentionJob
+from tenserve_engine.device.launcher import Launcher
+from tenserve_engine.device.routine import JOBS_KEPT, POINTER, Region
 from tenserve_engine.device.target import PANEL, TILE_ROWS
-from tenserve_engine.device.workspace import current
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
+from tenserve_engine.kernels.attention.job import ATTEND, AttentionJob
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.elementwise.copies import PLANS_KEPT, Copier, Layout, steps_over
+from tenserve_engine.kernels.elementwise.copies import Copier
 from tenserve_engine.kernels.partition import CACHED_ELEMENTS, even_share, wanted_tasks
-from tenserve_engine.kernels.registry import Request, kernel
+from tenserve_engine.kernels.registry import KernelSite, kernel
+from tenserve_engine.kernels.strides import Layout, layout_of, steps_over
 from tenserve_engine.ops.registry import FUSED
 
 # Each task packs its head's keys and values again, so it needs queries enough to repay that.
 _LEAST_TASK_QUERIES = 48
 _SOFTMAX_COST = 32
+_CACHE_LINE = 16
 
 
-class Method(NamedTuple):
+class AttentionOptions(NamedTuple):
     """The attributes of the fused Attention."""
 
     scale: float
@@ -32,41 +35,59 @@ class Method(NamedTuple):
     hiding: float = -math.inf
 
 
-class Attender:
-    def __init__(self, request: Request) -> None:
-        self._code, self._copier = request.code("kernels.attention.native.attend"), Copier(request)
+class AttentionKernel:
+    """Launches attention. `keys` are already transposed, as for the fused operator."""
+
+    def __init__(self, site: KernelSite) -> None:
+        self._code, self._copier = site.link(ATTEND), Copier(site)
 
     def attend(
-        self, method: Method, query: Array, keys: Array, values: Array, mask: Array | None = None
+        self,
+        launcher: Launcher,
+        options: AttentionOptions,
+        query: Array,
+        keys: Array,
+        values: Array,
+        mask: Array | None = None,
     ) -> Array | None:
-        """None for shapes that the kernel does not take."""
-        workspace = current.get()
-        query = self._copier.with_adjacent_columns(workspace, query)
+        """The result, or None for shapes that the kernel does not take."""
+        query = self._copier.with_adjacent_columns(launcher, query)
         operands = [query, keys, values]
         if mask is not None:
             if mask.shape[-1:] != keys.shape[-1:]:
-                workspace.settle()
+                launcher.sync()
                 mask = mask + np.zeros(keys.shape[-1], np.float32)
-            operands.append(mask := self._copier.with_adjacent_columns(workspace, mask))
-        plan = _plan(workspace.threads, method, *[(x.shape, x.strides) for x in operands])
+            operands.append(mask := self._copier.with_adjacent_columns(launcher, mask))
+        plan = _plan(launcher.threads, options, *map(layout_of, operands))
         if plan is None:
             return None
         shape, job, strides = plan
-        out = workspace.empty(shape)
-        workspace.launch(self._code, job, strides, query, keys, values, mask, out)
+        out = launcher.empty(shape)
+        launcher.launch(
+            self._code,
+            job,
+            strides=strides,
+            queries=query,
+            keys=keys,
+            values=values,
+            mask=mask,
+            out=out,
+        )
         return out.transpose(0, 2, 1, 3) if len(shape) == 4 else out
 
 
 @kernel("Attention", domain=FUSED)
-def attention(request: Request) -> Kernel:
-    attender, reference = Attender(request), request.reference
-    method = Method(*(request[name] for name in Method._fields))
+def fused(site: KernelSite) -> Kernel:
+    attention, fallback = AttentionKernel(site), site.fallback
+    options = AttentionOptions(*(site[name] for name in AttentionOptions._fields))
 
-    def attend(*operands: Array) -> Array:
-        out = attender.attend(method, *operands)
-        return reference(*operands) if out is None else out
+    def attend(launcher: Launcher, *operands: Array) -> Array:
+        out = attention.attend(launcher, options, *operands)
+        if out is None:
+            return fallback(launcher, "the operands are empty or broadcast unusually", *operands)
+        return out
 
-    return Kernel(attend, request.node.inputs)
+    return Kernel(attend, site.node.inputs)
 
 
 def _with_heads(layout: Layout, rank: int) -> Layout:
@@ -79,11 +100,11 @@ def _with_heads(layout: Layout, rank: int) -> Layout:
     return shape, strides
 
 
-@lru_cache(maxsize=PLANS_KEPT)
+@lru_cache(maxsize=JOBS_KEPT)
 def _plan(
-    threads: int, method: Method, *operands: Layout
+    threads: int, options: AttentionOptions, *operands: Layout
 ) -> tuple[Ints, AttentionJob, Array] | None:
-    scale, causal, group, zero_undefined, hiding = method
+    scale, causal, group, zero_undefined, hiding = options
     rank = len(operands[0][0])
     if rank not in (3, 4) or any(not 0 < len(shape) <= rank or 0 in shape for shape, _ in operands):
         return None
@@ -114,11 +135,11 @@ def _plan(
     most = min(max(CACHED_ELEMENTS // keys, 4 * TILE_ROWS), 8 * TILE_ROWS)
     block_queries = even_share(task_queries, most, TILE_ROWS)
     padded_keys = round_up(keys, PANEL)
-    packed = padded_keys * depth + keys * round_up(value_depth, PANEL)
+    # An odd number of cache lines keeps rows of scores out of each other's cache sets.
+    score_stride = padded_keys | _CACHE_LINE
     job = AttentionJob(
         tasks=batch * heads * ceil_divide(queries, task_queries),
         cost=cost,
-        scratch=packed + block_queries * (padded_keys + 20),
         heads=heads,
         queries=queries,
         keys=keys,
@@ -128,8 +149,14 @@ def _plan(
         task_queries=task_queries,
         block_queries=block_queries,
         scale=scale,
-        hiding=hiding,
+        mask_threshold=hiding,
         zero_undefined=zero_undefined,
         causal_offset=keys - queries if causal else keys,
+        score_stride=score_stride,
+        packed_keys=Region(padded_keys * depth),
+        packed_values=Region(keys * round_up(value_depth, PANEL)),
+        scores=Region(block_queries * score_stride),
+        table=Region(block_queries, POINTER),
+        totals=Region(block_queries),
     )
     return (batch, queries, *[heads] * (rank - 3), value_depth), job, strides

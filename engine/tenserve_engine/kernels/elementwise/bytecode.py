@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenserve_engine.device.routine import FORMULA_INPUTS, FORMULA_REGISTERS, Opcode
 from tenserve_engine.ir import Array
+from tenserve_engine.kernels.elementwise.job import FORMULA_INPUTS, FORMULA_REGISTERS, Opcode
 from tenserve_engine.ops.fused.formula import Formula, Operation
 
 
@@ -58,10 +58,12 @@ _WITH_CONSTANT: dict[tuple[str, int], Callable[[float], _Instruction]] = {
     ("Div", 1): lambda c: _Instruction(Opcode.DIVIDE_BY, c),
     ("PRelu", 1): lambda c: _Instruction(Opcode.LEAKY, c),
 }
+_MAGNIFIERS = {"Div", "Exp", "Reciprocal", "Sqrt"}
 
 
 @lru_cache(maxsize=1024)
 def program_of(formula: Formula) -> Array:
+    """The formula as bytecode, with its intermediate results given to registers."""
     assert formula.inputs <= FORMULA_INPUTS
     operations = formula.operations
     last_use = {
@@ -78,6 +80,11 @@ def program_of(formula: Formula) -> Array:
         operands = registers[-1], registers[read[0]], registers[read[-1]]
         code.append(struct.pack("4i2f", opcode, *operands, c, d))
     return np.frombuffer(b"".join(code), np.float32)
+
+
+def needs_subnormals(formula: Formula) -> bool:
+    """Whether flushing subnormals could do more than round: 0/0, or the logarithm of a 0."""
+    return any(o.name in _MAGNIFIERS for o in formula.operations)
 
 
 def bounds_of(formula: Formula) -> tuple[float, float] | None:

@@ -1,12 +1,12 @@
-"""Conversions between floats, 8-bit integers and the int16 that integer products multiply."""
+"""Dynamic quantization of float32 to uint8."""
 
 import math
 
 from llvmlite import ir
 
 from tenserve_engine.device.jit import maths
-from tenserve_engine.device.jit.compiler import routine
-from tenserve_engine.device.jit.pointers import Bytes, Floats, Int16s, address_of, as_floats
+from tenserve_engine.device.jit.compiler import implements
+from tenserve_engine.device.jit.pointers import Bytes, Floats, as_floats
 from tenserve_engine.device.jit.tracing import (
     INT32,
     Term,
@@ -19,7 +19,7 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import Reduction, spans
-from tenserve_engine.device.routine import FlatJob
+from tenserve_engine.kernels.int8.job import EXTREMES, TO_UINT8, FlatJob
 
 
 @traced
@@ -31,7 +31,7 @@ def _find_extremes(x: Term, count: Term, out: Term) -> None:
     out[0], out[1] = low.result(), high.result()
 
 
-@routine
+@implements(EXTREMES)
 def extremes(job: FlatJob, task: int, scratch: Floats, x: Floats, out: Floats) -> None:
     """The least and the largest of each task's part. NaN is passed over."""
     start = task * job.task_size
@@ -62,7 +62,7 @@ def _quantize(
         span.store(out, _as_byte(_level(maths.round_half_even(span.load(x) / step) + zero)))
 
 
-@routine
+@implements(TO_UINT8)
 def to_uint8(
     job: FlatJob,
     task: int,
@@ -77,16 +77,3 @@ def to_uint8(
     start = task * job.task_size
     count, reported = min(job.task_size, job.size - start), as_floats(0) if task else scale
     _quantize(x + start, count, parts, job.tasks, out + start, reported, zero_point)
-
-
-@routine
-def centre(
-    job: FlatJob, task: int, scratch: Floats, x: Bytes, zero_point: Bytes, out: Int16s
-) -> None:
-    # Flipping the top bit adds 128 to a signed byte, which the subtraction takes out again.
-    flipped = 128 if job.signed else 0
-    zero = (zero_point[0] if address_of(zero_point) else 0) ^ flipped
-    start = task * job.task_size
-    source, target = x + start, out + start
-    for index in range(min(job.task_size, job.size - start)):
-        target[index] = (source[index] ^ flipped) - zero

@@ -7,7 +7,7 @@ A panel is a series of blocks. Each has a line of scales, a line of offsets, and
 import math
 from collections.abc import Callable, Iterator
 
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import (
     Floats,
     address_of,
@@ -27,10 +27,10 @@ from tenserve_engine.device.jit.tracing import (
     traced,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
-from tenserve_engine.device.routine import FORMULA_SCRATCH, STREAMED_BLOCK_ROWS, BlockProductJob
 from tenserve_engine.device.target import LANES, PANEL
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.native.tile import multiply_floats
+from tenserve_engine.kernels.nbits.job import BLOCK_PRODUCTS, STREAMED_BLOCK_ROWS, BlockProductJob
 
 _VECTORS = [Span(column) for column in range(0, PANEL, LANES)]
 _HEADER_LINES = 2
@@ -61,7 +61,7 @@ def _weights(
                 yield depth, list(map(fma, levels, scales, offsets))
 
 
-def _block_routine(name: str, bits: int) -> Callable[..., None]:
+def _block_routine(bits: int) -> Callable[..., None]:
     @traced
     def expand(panel: Term, blocks: Term, words: Term, out: Term) -> None:
         for depth, line in _weights(bits, panel, blocks, words):
@@ -72,7 +72,7 @@ def _block_routine(name: str, bits: int) -> Callable[..., None]:
     def stream(
         rows: Term, table: Term, panel: Term, blocks: Term, words: Term, out: Term, stride: Term
     ) -> None:
-        """The very sums that `expand` and the tile would give."""
+        """Multiply a few rows as the weights are expanded, to the same bits as the tile."""
         for height in cases(rows, list(range(1, STREAMED_BLOCK_ROWS + 1))):
             sources = [table[row] for row in range(height)]
             sums = [[Variable(splat(0.0)) for _ in _VECTORS] for _ in sources]
@@ -84,27 +84,25 @@ def _block_routine(name: str, bits: int) -> Callable[..., None]:
                 for vector, total in zip(_VECTORS, row_sums, strict=True):
                     vector.store(out + stride * row, total.now)
 
+    @implements(BLOCK_PRODUCTS[bits])
     def multiply(
         job: BlockProductJob,
         task: int,
         scratch: Floats,
         x: Floats,
         panels: Floats,
-        zeros: Floats,
-        scales: Floats,
         bias: Floats,
         residual: Floats,
         activation: Floats,
         out: Floats,
     ) -> None:
-        """Its operands are those of `product.floats`. `zeros` and `scales` are never given."""
         width = job.task_panels * PANEL
         ranges = (job.columns + width - 1) // width
         first, start = task // ranges * job.task_rows, task % ranges * width
         rows, stop = min(job.task_rows, job.rows - first), min(start + width, job.columns)
         words, nothing = job.block_size * bits // 32, as_floats(0)
-        expanded = scratch + FORMULA_SCRATCH
-        table = as_table(expanded + job.blocks_at_once * job.block_size * PANEL)
+        expanded = scratch + job.expanded
+        table = as_table(scratch + job.table)
         for row in range(rows):
             table[row] = x + (first + row) * job.row_stride
         few = rows <= STREAMED_BLOCK_ROWS and job.depth == job.blocks * job.block_size
@@ -129,12 +127,11 @@ def _block_routine(name: str, bits: int) -> Callable[..., None]:
                 )  # fmt: skip
         if address_of(activation):
             written = out + first * job.columns + start
-            activate(activation, rows, stop - start, written, job.columns, scratch)
+            activate(activation, rows, stop - start, written, job.columns, scratch + job.registers)
 
-    multiply.__name__ = name
-    return routine(multiply)
+    return multiply
 
 
-multiply_2 = _block_routine("multiply_2", 2)
-multiply_4 = _block_routine("multiply_4", 4)
-multiply_8 = _block_routine("multiply_8", 8)
+multiply_2 = _block_routine(2)
+multiply_4 = _block_routine(4)
+multiply_8 = _block_routine(8)

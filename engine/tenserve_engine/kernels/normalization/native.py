@@ -5,7 +5,7 @@ import operator
 from collections.abc import Callable
 
 from tenserve_engine.device.jit import maths
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import Floats
 from tenserve_engine.device.jit.tracing import (
     Term,
@@ -18,7 +18,7 @@ from tenserve_engine.device.jit.tracing import (
     when,
 )
 from tenserve_engine.device.jit.vectors import Reduction, Span, spans
-from tenserve_engine.device.routine import RowsJob
+from tenserve_engine.kernels.normalization.job import NORMALIZE, SOFTMAX, RowsJob
 
 
 def total_of(count: Term, item: Callable[[Span], Term], vectors: int = 4) -> Term:
@@ -29,7 +29,7 @@ def total_of(count: Term, item: Callable[[Span], Term], vectors: int = 4) -> Ter
 
 
 def largest_of(count: Term, item: Callable[[Span], Term]) -> Term:
-    """NaN is passed over."""
+    """The largest item of a run, ignoring NaN."""
     largest = Reduction(-math.inf, at_least, 2)
     for span in spans(count, 2):
         largest.include(span, item(span))
@@ -53,7 +53,7 @@ def _exponentials(x: Term, out: Term, count: Term) -> Term:
     return total_of(count, lambda span: stored(span, out, maths.exp(span.load(x) - largest)), 2)
 
 
-@routine
+@implements(SOFTMAX)
 def softmax(job: RowsJob, task: int, scratch: Floats, x: Floats, out: Floats) -> None:
     for row in range(task * job.task_rows, min((task + 1) * job.task_rows, job.rows)):
         line = out + row * job.columns
@@ -78,7 +78,7 @@ def _normalize_row(
         span.store(out, fma((span.load(x) - mean.now) * factor, span.load(scale), span.load(bias)))
 
 
-@routine
+@implements(NORMALIZE)
 def normalize(
     job: RowsJob, task: int, scratch: Floats, x: Floats, scale: Floats, bias: Floats, out: Floats
 ) -> None:

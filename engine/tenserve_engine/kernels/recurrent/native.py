@@ -4,15 +4,16 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.maths import sigmoid, tanh
 from tenserve_engine.device.jit.pointers import Floats, Int32s, address_of, as_floats, as_table
 from tenserve_engine.device.jit.tracing import Term, fma, traced
 from tenserve_engine.device.jit.vectors import spans
-from tenserve_engine.device.routine import RecurrentJob
+from tenserve_engine.device.routine import Routine
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.elementwise.native.copies import fill, gather
 from tenserve_engine.kernels.gemm.native.tile import multiply_floats
+from tenserve_engine.kernels.recurrent.job import GRU, LSTM, RecurrentJob
 
 
 @traced
@@ -29,14 +30,15 @@ def _lstm_step(size: Term, projected: Term, carried: Term, hidden: Term, cell: T
 
 @traced
 def _gru_step(size: Term, projected: Term, carried: Term, hidden: Term, cell: Term) -> None:
-    """With `linear_before_reset`, as every framework exports it."""
+    """One GRU step with `linear_before_reset`, which is how every framework exports it."""
     for span in spans(size):
         new, old = ([span.load(x + size * gate) for gate in range(3)] for x in (projected, carried))
         candidate = tanh(new[2] + sigmoid(new[1] + old[1], old[2]))
         span.store(hidden, candidate + sigmoid(new[0] + old[0], span.load(hidden) - candidate))
 
 
-def _recurrence(name: str, gates: int, step: Callable[..., Any]) -> Callable[..., None]:
+def _recurrence(declared: Routine, gates: int, step: Callable[..., Any]) -> Callable[..., None]:
+    @implements(declared)
     def recur(
         job: RecurrentJob,
         task: int,
@@ -55,7 +57,7 @@ def _recurrence(name: str, gates: int, step: Callable[..., Any]) -> Callable[...
         rows, panel_size = min(job.task_rows, job.batch - first), size * PANEL
         weights = panels + direction * ((width + PANEL - 1) // PANEL) * panel_size
         states = (direction * job.batch + first) * size
-        table, carried, nothing = as_table(scratch), scratch + 2 * rows, as_floats(0)
+        table, carried, nothing = as_table(scratch + job.table), scratch + job.carried, as_floats(0)
         for row in range(rows):
             table[row] = hidden + states + row * size
         for count in range(job.steps):
@@ -79,9 +81,8 @@ def _recurrence(name: str, gates: int, step: Callable[..., Any]) -> Callable[...
                     step(size, new, carried + row * width, table[row], cell + states + row * size)
                     gather(1, size, table[row], 0, 1, result, 0)
 
-    recur.__name__ = name
-    return routine(recur)
+    return recur
 
 
-lstm = _recurrence("lstm", 4, _lstm_step)
-gru = _recurrence("gru", 3, _gru_step)
+lstm = _recurrence(LSTM, 4, _lstm_step)
+gru = _recurrence(GRU, 3, _gru_step)

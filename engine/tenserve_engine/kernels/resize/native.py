@@ -1,10 +1,10 @@
 """Resizing along one axis, vectorised over all the axes inside it."""
 
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import Floats, Ints
 from tenserve_engine.device.jit.tracing import Term, Variable, fma, loop, traced
 from tenserve_engine.device.jit.vectors import spans
-from tenserve_engine.device.routine import ResampleJob
+from tenserve_engine.kernels.resize.job import RESAMPLE, ResampleJob
 
 
 @traced
@@ -17,7 +17,7 @@ def _blend(x: Term, inner: Term, taps: Term, pixels: Term, weights: Term, out: T
         span.store(out, total.now)
 
 
-@routine
+@implements(RESAMPLE)
 def along_axis(
     job: ResampleJob,
     task: int,

@@ -3,17 +3,19 @@
 import operator
 from functools import reduce
 
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import Doubles, Floats, Int32s, as_int32s
 from tenserve_engine.device.jit.tracing import FLOAT, INT32, Term, Variable, repeated, traced
-from tenserve_engine.device.routine import TREES_AT_ONCE, ForestJob
+from tenserve_engine.kernels.trees.job import TREES_AT_ONCE, VOTE, ForestJob
 
 _COLUMN, _THRESHOLD, _CHILDREN, _NODE_SIZE = 0, 1, 2, 4
 
 
 @traced
 def _descend(leaves: Term, roots: Term, columns: Term, reached: Term) -> None:
-    """Nodes go by their offset from the first leaf, so a branch is negative."""
+    """Walk one row down several trees. A node is its offset from the first leaf, so a branch is
+    negative.
+    """
     walkers = [Variable(roots[tree]) for tree in range(TREES_AT_ONCE)]
     with repeated(lambda: reduce(operator.or_, (walker.now for walker in walkers)) < 0):
         for walker in walkers:
@@ -24,7 +26,7 @@ def _descend(leaves: Term, roots: Term, columns: Term, reached: Term) -> None:
         reached[tree] = walker.now
 
 
-@routine
+@implements(VOTE)
 def vote(
     job: ForestJob,
     task: int,
@@ -42,7 +44,7 @@ def vote(
     """The votes of a leaf run from its entry in `first_votes` to the next leaf's."""
     first = task * job.task_rows
     rows = min(job.task_rows, job.rows - first)
-    reached, columns = as_int32s(scratch), scratch + TREES_AT_ONCE
+    reached, columns = as_int32s(scratch + job.reached), scratch + job.compared
     for row in range(rows):
         source = x + (first + row) * job.row_stride
         for column in range(job.columns):

@@ -4,22 +4,23 @@ from functools import lru_cache
 
 import numpy as np
 
-from tenserve_engine.device.routine import TREES_AT_ONCE, ForestJob
-from tenserve_engine.device.workspace import current
+from tenserve_engine.decline import Decline
+from tenserve_engine.device.launcher import Launcher
+from tenserve_engine.device.routine import JOBS_KEPT, Region
 from tenserve_engine.ir import Array
-from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.dtypes import FLOAT32, INT32
 from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.elementwise.copies import PLANS_KEPT, Layout, steps_over
 from tenserve_engine.kernels.partition import CACHED_ELEMENTS, even_share, wanted_tasks
-from tenserve_engine.kernels.registry import Request, kernel
+from tenserve_engine.kernels.registry import KernelSite, kernel
+from tenserve_engine.kernels.strides import Layout, layout_of, steps_over
+from tenserve_engine.kernels.trees.job import FLOAT64, TREES_AT_ONCE, VOTE, ForestJob
 from tenserve_engine.ops.ml.common import feature_rows
 from tenserve_engine.ops.ml.trees.ensemble import Votes
 from tenserve_engine.ops.ml.trees.forest import Comparisons
 from tenserve_engine.ops.ml.trees.operators import TreeOperator
 from tenserve_engine.ops.registry import ML
 
-_FLOAT64 = np.dtype(np.float64)
 # The kernel numbers nodes and votes in int32, four to a node.
 _MOST_ENTRIES = 2**29 - 1
 _COST_PER_LEVEL = 24
@@ -27,53 +28,58 @@ _MOST_TASK_ROWS = 256
 
 
 @kernel("TreeEnsemble", "TreeEnsembleClassifier", "TreeEnsembleRegressor", domain=ML)
-def tree_ensemble(request: Request) -> Kernel | None:
-    operator = request.numpy_function
-    if not isinstance(operator, TreeOperator) or request.node.operands[0].dtype != FLOAT32:
-        return None
+def tree_ensemble(site: KernelSite) -> Kernel | Decline:
+    operator = site.numpy_function
+    assert isinstance(operator, TreeOperator)
     ensemble, forest = operator.ensemble, operator.ensemble.forest
     trees = forest.comparisons()
-    if trees is None or not ensemble.is_sum or not forest.tree_count:
-        return None
+    if trees is None:
+        return Decline("a branch is not an ordering of float32 features")
+    if not ensemble.is_sum or not forest.tree_count:
+        return Decline("it has no trees, or does not sum or average their votes")
     counts = len(trees.columns), len(ensemble.votes.leaves), trees.features.max(initial=0)
     if max(counts) > _MOST_ENTRIES:
-        return None
+        return Decline("it has too many nodes or votes to number in 32 bits")
     first_leaf = len(trees.columns) - forest.leaf_count
-    tables = *_node_tables(trees, first_leaf), *_vote_tables(ensemble.votes, forest.leaf_count)
+    tables = _node_tables(trees, first_leaf) | _vote_tables(ensemble.votes, forest.leaf_count)
     sizes = len(trees.features), forest.tree_count, trees.depth, first_leaf, ensemble.target_count
-    code = request.code("kernels.trees.native.vote")
+    code = site.link(VOTE)
 
-    def predict(x: Array) -> Array | tuple[Array, Array]:
+    def predict(launcher: Launcher, x: Array) -> Array | tuple[Array, Array]:
         rows = feature_rows(x)
         forest.require_features(rows)
-        workspace = current.get()
-        totals = workspace.empty((len(rows), ensemble.target_count), _FLOAT64)
+        totals = launcher.empty((len(rows), ensemble.target_count), FLOAT64)
         if len(rows):
-            job = _job(workspace.threads, (rows.shape, rows.strides), *sizes)
-            workspace.launch(code, job, rows, *tables, totals)
-        workspace.settle()
+            job = _job(launcher.threads, layout_of(rows), *sizes)
+            launcher.launch(code, job, x=rows, totals=totals, **tables)
+        launcher.sync()
         return operator.outputs(totals / ensemble.divisor, FLOAT32)
 
-    return Kernel(predict, request.node.inputs, request.node.inputs)
+    return Kernel(predict, site.node.inputs, site.node.inputs)
 
 
-def _node_tables(trees: Comparisons, first_leaf: int) -> tuple[Array, ...]:
+def _node_tables(trees: Comparisons, first_leaf: int) -> dict[str, Array]:
     nodes = np.empty((len(trees.columns), 4), np.int32)
     nodes[:, 0], nodes[:, 1] = trees.columns, trees.thresholds.view(np.int32)
     nodes[:, 2:] = 4 * (trees.children - first_leaf)
     roots = np.zeros(round_up(len(trees.roots), TREES_AT_ONCE), np.int32)
     roots[: len(trees.roots)] = 4 * (trees.roots - first_leaf)
-    return trees.features.astype(np.int32), trees.signs, nodes, roots
+    features = trees.features.astype(np.int32)
+    return {"features": features, "signs": trees.signs, "nodes": nodes, "roots": roots}
 
 
-def _vote_tables(votes: Votes, leaf_count: int) -> tuple[Array, ...]:
+def _vote_tables(votes: Votes, leaf_count: int) -> dict[str, Array]:
     counted = np.flatnonzero(votes.weights)
     order = counted[votes.leaves[counted].argsort(kind="stable")]
     firsts = votes.leaves[order].searchsorted(np.arange(leaf_count + 1))
-    return firsts.astype(np.int32), votes.targets[order].astype(np.int32), votes.weights[order]
+    return {
+        "first_votes": firsts.astype(np.int32),
+        "targets": votes.targets[order].astype(np.int32),
+        "weights": votes.weights[order],
+    }
 
 
-@lru_cache(maxsize=PLANS_KEPT)
+@lru_cache(maxsize=JOBS_KEPT)
 def _job(
     threads: int, x: Layout, columns: int, trees: int, depth: int, first_leaf: int, targets: int
 ) -> ForestJob:
@@ -86,7 +92,8 @@ def _job(
     return ForestJob(
         tasks=ceil_divide(rows, task_rows),
         cost=cost,
-        scratch=TREES_AT_ONCE + task_rows * columns + 1,
+        compared=Region(task_rows * columns + 1),
+        reached=Region(TREES_AT_ONCE, INT32),
         rows=rows,
         row_stride=row_stride,
         feature_stride=feature_stride,

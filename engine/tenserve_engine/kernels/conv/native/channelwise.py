@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from tenserve_engine.device.jit.compiler import inlined, routine
+from tenserve_engine.device.jit.compiler import implements, inlined
 from tenserve_engine.device.jit.maths import clamp
 from tenserve_engine.device.jit.pointers import Floats, address_of, offset_if_given
 from tenserve_engine.device.jit.tracing import (
@@ -21,7 +21,14 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import Span, spans
-from tenserve_engine.device.routine import ChannelwiseJob
+from tenserve_engine.device.routine import Routine
+from tenserve_engine.kernels.conv.job import (
+    AVERAGE_POOL,
+    DEPTHWISE,
+    MAX_POOL,
+    OVERLAP,
+    ChannelwiseJob,
+)
 from tenserve_engine.kernels.elementwise.native.formula import activate
 
 _STRIP = 4
@@ -109,9 +116,10 @@ def _taps_within(origin: int, dilation: int, kernel: int, start: int, stop: int)
     return first, last - first
 
 
-def _channelwise_routine(name: str, include: _Include, start: float) -> Callable[..., None]:
+def _channelwise_routine(declared: Routine, include: _Include, start: float) -> Callable[..., None]:
     wide, single = _strip(include, start, _STRIP, 2), _strip(include, start, 1, 4)
 
+    @implements(declared)
     def channelwise(
         job: ChannelwiseJob,
         task: int,
@@ -129,7 +137,7 @@ def _channelwise_routine(name: str, include: _Include, start: float) -> Callable
         last_x = min(first_x + job.task_width, job.out_width)
         first_line = task // ranges * job.task_lines
         reach = (job.kernel_width - 1) * job.dilation_x
-        channels = job.out_channels
+        channels, registers = job.out_channels, scratch + job.registers
         for out_line in range(
             first_line, min(first_line + job.task_lines, job.images * job.out_height)
         ):
@@ -165,15 +173,14 @@ def _channelwise_routine(name: str, include: _Include, start: float) -> Callable
                     out_x += 1
             if address_of(activation):
                 written = out + (out_line * job.out_width + first_x) * channels
-                activate(activation, last_x - first_x, channels, written, channels, scratch)
+                activate(activation, last_x - first_x, channels, written, channels, registers)
 
-    channelwise.__name__ = name
-    return routine(channelwise)
+    return channelwise
 
 
-convolve = _channelwise_routine("convolve", _weighted, 0.0)
-average = _channelwise_routine("average", _average, 0.0)
-largest = _channelwise_routine("largest", _largest, -math.inf)
+convolve = _channelwise_routine(DEPTHWISE, _weighted, 0.0)
+average = _channelwise_routine(AVERAGE_POOL, _average, 0.0)
+largest = _channelwise_routine(MAX_POOL, _largest, -math.inf)
 
 
 @traced
@@ -182,7 +189,7 @@ def _add_into(total: Term, first: Term, second: Term, count: Term) -> None:
         span.store(total, span.load(first) + span.load(second))
 
 
-@routine
+@implements(OVERLAP)
 def overlap(
     job: ChannelwiseJob,
     task: int,
@@ -198,6 +205,7 @@ def overlap(
     first_x = task % ranges * job.task_width
     last_x = min(first_x + job.task_width, job.out_width)
     first_line, channels = task // ranges * job.task_lines, job.out_channels
+    registers = scratch + job.registers
     for out_line in range(
         first_line, min(first_line + job.task_lines, job.images * job.out_height)
     ):
@@ -220,4 +228,4 @@ def overlap(
                     _add_into(total, total, tap + at * job.pixel_stride, channels)
         if address_of(activation):
             written = line + first_x * channels
-            activate(activation, last_x - first_x, channels, written, channels, scratch)
+            activate(activation, last_x - first_x, channels, written, channels, registers)

@@ -4,19 +4,14 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from tenserve_engine.device.jit.compiler import routine
+from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.maths import clamp
-from tenserve_engine.device.jit.pointers import (
-    Floats,
-    address_of,
-    as_table,
-    offset_if_given,
-)
+from tenserve_engine.device.jit.pointers import Floats, address_of, as_table, offset_if_given
 from tenserve_engine.device.jit.tracing import Term, Variable, fma, loop, term, traced, when
 from tenserve_engine.device.jit.vectors import Span
-from tenserve_engine.device.routine import FORMULA_SCRATCH, WinogradJob
 from tenserve_engine.device.target import LANES, PANEL
 from tenserve_engine.ir import Array
+from tenserve_engine.kernels.conv.job import WINOGRAD, WinogradJob
 from tenserve_engine.kernels.conv.transforms import transforms
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.native.product import multiply_plainly
@@ -52,7 +47,7 @@ def _collect(matrix: Array, items: Sequence[Term]) -> list[Term]:
     ]
 
 
-def _winograd_routine(name: str, side: int) -> Callable[..., None]:
+def _winograd_routine(side: int) -> Callable[..., None]:
     matrices = transforms(side)
     size = side + 2
 
@@ -99,6 +94,7 @@ def _winograd_routine(name: str, side: int) -> Callable[..., None]:
                             total.now += span.load(residual + place)
                         span.store(out + place, clamp(total.now, low, high))
 
+    @implements(WINOGRAD[side])
     def convolve(
         job: WinogradJob,
         task: int,
@@ -116,13 +112,10 @@ def _winograd_routine(name: str, side: int) -> Callable[..., None]:
         ranges = (job.out_channels + job.task_panels * PANEL - 1) // (job.task_panels * PANEL)
         first = task // ranges * job.task_tiles
         tiles = min(job.task_tiles, job.images * down * across - first)
-        # The extra line keeps a patch's points out of each other's cache sets.
-        patch_stride, sum_stride = job.task_tiles * job.channels + 16, job.task_tiles * PANEL + 16
-        half = scratch + FORMULA_SCRATCH
-        patches = half + size * size * LANES
-        sums = patches + size * size * patch_stride
-        pixels = as_table(sums + size * size * sum_stride)
-        table = pixels + size * size
+        patch_stride, sum_stride = job.patch_stride, job.sum_stride
+        half, patches, sums = scratch + job.half, scratch + job.patches, scratch + job.sums
+        pixels, table = as_table(scratch + job.pixels), as_table(scratch + job.table)
+        registers = scratch + job.registers
 
         for tile in range(tiles):
             image = x + (first + tile) // (across * down) * job.image_stride
@@ -156,11 +149,10 @@ def _winograd_routine(name: str, side: int) -> Callable[..., None]:
                 )  # fmt: skip
                 for y in range(lines if address_of(activation) else 0):
                     written = out + place + y * job.out_width * job.out_channels
-                    activate(activation, count, columns, written, job.out_channels, scratch)
+                    activate(activation, count, columns, written, job.out_channels, registers)
 
-    convolve.__name__ = name
-    return routine(convolve)
+    return convolve
 
 
-convolve_2 = _winograd_routine("convolve_2", 2)
-convolve_4 = _winograd_routine("convolve_4", 4)
+convolve_2 = _winograd_routine(2)
+convolve_4 = _winograd_routine(4)

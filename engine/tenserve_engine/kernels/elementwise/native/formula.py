@@ -7,7 +7,7 @@ stride between its rows.
 from collections.abc import Callable
 
 from tenserve_engine.device.jit import maths
-from tenserve_engine.device.jit.compiler import inlined, routine
+from tenserve_engine.device.jit.compiler import implements, inlined, routine
 from tenserve_engine.device.jit.pointers import (
     Floats,
     Ints,
@@ -29,18 +29,20 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import spans
-from tenserve_engine.device.routine import (
+from tenserve_engine.kernels.elementwise.job import (
+    BASES,
+    EVALUATE,
     FORMULA_BLOCK,
     FORMULA_INPUTS,
     FORMULA_REGISTERS,
     INSTRUCTION_SIZE,
+    PLACES,
+    REGISTER_SIZE,
+    STRIDES,
     FormulaJob,
     Opcode,
 )
 from tenserve_engine.kernels.elementwise.native.copies import gather
-
-# Spaced so that the registers do not all fall in the same cache sets.
-_REGISTER_SIZE = FORMULA_BLOCK + 16
 
 
 def _hard_sigmoid(a: Term, slope: Term, shift: Term) -> Term:
@@ -120,10 +122,10 @@ def interpret(program: Floats, rows: int, columns: int, places: Table, strides: 
 @inlined
 def _registers(scratch: Floats, columns: int) -> tuple[Table, Ints]:
     """Point every register at its own block of scratch."""
-    places = as_table(scratch + FORMULA_REGISTERS * _REGISTER_SIZE)
-    strides = as_ints(places + FORMULA_REGISTERS)
+    places = as_table(scratch + PLACES)
+    strides = as_ints(scratch + STRIDES)
     for register in range(FORMULA_REGISTERS):
-        places[register] = scratch + register * _REGISTER_SIZE
+        places[register] = scratch + register * REGISTER_SIZE
         strides[register] = columns
     return places, strides
 
@@ -132,7 +134,10 @@ def _registers(scratch: Floats, columns: int) -> tuple[Table, Ints]:
 def activate(
     program: Floats, rows: int, columns: int, out: Floats, stride: int, scratch: Floats
 ) -> None:
-    """Apply a formula of one input to a block that a kernel has just written."""
+    """Apply a formula of one input to a block that a kernel has just written.
+
+    `scratch` is the caller's `REGISTERS` region.
+    """
     if stride == columns:
         rows, columns = 1, rows * columns
     width = min(columns, FORMULA_BLOCK)
@@ -147,7 +152,7 @@ def activate(
             )
 
 
-@routine
+@implements(EVALUATE)
 def evaluate(
     job: FormulaJob,
     task: int,
@@ -166,8 +171,8 @@ def evaluate(
 
     With no program, this copies its one input.
     """
-    places, strides = _registers(scratch, job.block_columns)
-    bases = as_table(strides + FORMULA_REGISTERS)
+    places, strides = _registers(scratch + job.registers, job.block_columns)
+    bases = as_table(scratch + job.registers + BASES)
     bases[0], bases[1], bases[2], bases[3] = out, x0, x1, x2
     bases[4], bases[5], bases[FORMULA_INPUTS] = x3, x4, x5
     across = (job.columns + job.block_columns - 1) // job.block_columns

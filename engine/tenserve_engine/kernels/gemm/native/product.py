@@ -1,27 +1,23 @@
-"""Products with packed weights: dense layers and convolutions, in floats or in pairs of int16."""
+"""Products with packed weights: dense layers and convolutions."""
 
 import math
-from collections.abc import Callable
 
-from tenserve_engine.device.jit.compiler import inlined, routine
+from tenserve_engine.device.jit.compiler import implements, inlined, routine
 from tenserve_engine.device.jit.pointers import (
     Floats,
-    Ints,
     Table,
     address_of,
     as_floats,
     as_table,
     offset_if_given,
 )
-from tenserve_engine.device.routine import FORMULA_SCRATCH, MatricesJob, ProductJob
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.elementwise.native.copies import fill, gather
 from tenserve_engine.kernels.elementwise.native.formula import activate
+from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob
 from tenserve_engine.kernels.gemm.native.tile import (
     multiply_floats,
-    multiply_integers,
     stream_floats,
-    stream_integers,
 )
 
 
@@ -51,78 +47,72 @@ def locate_taps(
                 out_y, image = 0, image + job.image_stride
 
 
-def _product_routine(
-    name: str, multiply: Callable[..., None], stream: Callable[..., None]
-) -> Callable[..., None]:
-    def product(
-        job: ProductJob,
-        task: int,
-        scratch: Floats,
-        x: Floats,
-        panels: Floats,
-        zeros: Floats,
-        scales: Floats,
-        bias: Floats,
-        residual: Floats,
-        activation: Floats,
-        out: Floats,
-    ) -> None:
-        """`panels` is [group, panel, tap, depth, PANEL]; `residual` is laid out like `out`."""
-        width = job.out_channels // job.groups
-        group_panels = (width + PANEL - 1) // PANEL
-        ranges = (group_panels + job.task_panels - 1) // job.task_panels
-        group = task // ranges % job.groups
-        first_panel = task % ranges * job.task_panels
-        last_panel = min(first_panel + job.task_panels, group_panels)
-        first = task // (ranges * job.groups) * job.task_rows
-        rows = min(job.task_rows, job.images * job.out_height * job.out_width - first)
-        taps = job.kernel_height * job.kernel_width
-        panel_size = taps * job.depth * PANEL
-        weights = panels + group * group_panels * panel_size
-        corner = first * job.out_channels + group * width
-        table, nothing = as_table(scratch + FORMULA_SCRATCH), as_floats(0)
-        locate_taps(job, first, rows, x + group * job.depth, zeros, table)
+@implements(FLOAT_PRODUCT)
+def multiply(
+    job: ProductJob,
+    task: int,
+    scratch: Floats,
+    x: Floats,
+    panels: Floats,
+    zeros: Floats,
+    bias: Floats,
+    residual: Floats,
+    activation: Floats,
+    out: Floats,
+) -> None:
+    """`panels` is [group, panel, tap, depth, PANEL]; `residual` is laid out like `out`.
 
-        unstreamed = first_panel
-        while job.streamed and unstreamed + job.streamed <= min(last_panel, width // PANEL):
-            sums = out + corner + unstreamed * PANEL
-            stream(
-                rows, table, job.depth, weights + unstreamed * panel_size, sums, job.out_channels
-            )
-            unstreamed += job.streamed
+    Taps that fall in the padding read `zeros`.
+    """
+    width = job.out_channels // job.groups
+    group_panels = (width + PANEL - 1) // PANEL
+    ranges = (group_panels + job.task_panels - 1) // job.task_panels
+    group = task // ranges % job.groups
+    first_panel = task % ranges * job.task_panels
+    last_panel = min(first_panel + job.task_panels, group_panels)
+    first = task // (ranges * job.groups) * job.task_rows
+    rows = min(job.task_rows, job.images * job.out_height * job.out_width - first)
+    taps = job.kernel_height * job.kernel_width
+    panel_size = taps * job.depth * PANEL
+    weights = panels + group * group_panels * panel_size
+    corner = first * job.out_channels + group * width
+    table, nothing = as_table(scratch + job.table), as_floats(0)
+    locate_taps(job, first, rows, x + group * job.depth, zeros, table)
 
-        for tap in range(0, taps, max(job.tap_block, 1)):
-            tap_count = min(job.tap_block, taps - tap)
-            for offset in range(0, job.depth, max(job.depth_block, 1)):
-                depth = min(job.depth_block, job.depth - offset)
-                final = tap + tap_count == taps and offset + depth == job.depth
-                block = weights + (tap * job.depth + offset) * PANEL
-                following = block + first_panel * panel_size + tap_count * depth * PANEL
-                for index in range(first_panel, last_panel):
-                    column, panel = index * PANEL, block + index * panel_size
-                    channel, summed = group * width + column, index < unstreamed
-                    multiply(
-                        rows, min(PANEL, width - column),
-                        table + tap * rows, rows, 0 if summed else tap_count, offset, depth,
-                        panel, PANEL,
-                        panel + panel_size if final or index + 1 < last_panel else following,
-                        out + corner + column, job.out_channels, tap + offset + summed,
-                        offset_if_given(scales, channel) if final else nothing,
-                        offset_if_given(bias, channel) if final else nothing,
-                        offset_if_given(residual, corner + column) if final else nothing,
-                        job.low if final else -math.inf, job.high if final else math.inf,
-                    )  # fmt: skip
-        if address_of(activation):
-            columns = min(last_panel * PANEL, width) - first_panel * PANEL
-            written = out + corner + first_panel * PANEL
-            activate(activation, rows, columns, written, job.out_channels, scratch)
+    unstreamed = first_panel
+    while job.streamed and unstreamed + job.streamed <= min(last_panel, width // PANEL):
+        sums = out + corner + unstreamed * PANEL
+        stream_floats(
+            rows, table, job.depth, weights + unstreamed * panel_size, sums, job.out_channels
+        )
+        unstreamed += job.streamed
 
-    product.__name__ = name
-    return routine(product)
-
-
-floats = _product_routine("floats", multiply_floats, stream_floats)
-integers = _product_routine("integers", multiply_integers, stream_integers)
+    for tap in range(0, taps, max(job.tap_block, 1)):
+        tap_count = min(job.tap_block, taps - tap)
+        for offset in range(0, job.depth, max(job.depth_block, 1)):
+            depth = min(job.depth_block, job.depth - offset)
+            final = tap + tap_count == taps and offset + depth == job.depth
+            block = weights + (tap * job.depth + offset) * PANEL
+            following = block + first_panel * panel_size + tap_count * depth * PANEL
+            for index in range(first_panel, last_panel):
+                column, panel = index * PANEL, block + index * panel_size
+                channel, summed = group * width + column, index < unstreamed
+                resumes = summed or tap > 0 or offset > 0
+                multiply_floats(
+                    rows, min(PANEL, width - column),
+                    table + tap * rows, rows, 0 if summed else tap_count, offset, depth,
+                    panel, PANEL,
+                    panel + panel_size if final or index + 1 < last_panel else following,
+                    out + corner + column, job.out_channels, resumes,
+                    nothing,
+                    offset_if_given(bias, channel) if final else nothing,
+                    offset_if_given(residual, corner + column) if final else nothing,
+                    job.low if final else -math.inf, job.high if final else math.inf,
+                )  # fmt: skip
+    if address_of(activation):
+        columns = min(last_panel * PANEL, width) - first_panel * PANEL
+        written = out + corner + first_panel * PANEL
+        activate(activation, rows, columns, written, job.out_channels, scratch + job.registers)
 
 
 @inlined
@@ -138,7 +128,7 @@ def multiply_plainly(
     out: Floats,
     out_stride: int,
 ) -> None:
-    """Rows times one panel, and nothing more."""
+    """Multiply rows by one panel, with no bias, residual or clamp."""
     nothing = as_floats(0)
     multiply_floats(
         rows, columns, table, 0, 1, offset, depth, panel, panel_stride, ahead,
@@ -150,31 +140,7 @@ def multiply_plainly(
 def pack_panel(
     depth: int, columns: int, source: Floats, row_stride: int, column_stride: int, panel: Floats
 ) -> None:
+    """Copy a strided [depth, columns] block into one panel, filled out with zeros."""
     if columns < PANEL:
         fill(panel, depth * PANEL, 0.0)
     gather(depth, columns, source, row_stride, column_stride, panel, PANEL)
-
-
-@routine
-def matrices(
-    job: MatricesJob, task: int, scratch: Floats, strides: Ints, a: Floats, b: Floats, out: Floats
-) -> None:
-    """`strides` has four for each of `a` and `b`: two over the stack, then rows and columns."""
-    ranges = (job.columns + job.task_panels * PANEL - 1) // (job.task_panels * PANEL)
-    blocks = (job.rows + job.task_rows - 1) // job.task_rows
-    item = task // (ranges * blocks)
-    outer, inner = item // job.inner_count, item % job.inner_count
-    first = task // ranges % blocks * job.task_rows
-    rows = min(job.task_rows, job.rows - first)
-    table = as_table(scratch + job.depth * PANEL)
-    for row in range(rows):
-        table[row] = a + outer * strides[0] + inner * strides[1] + (first + row) * strides[2]
-    right = b + outer * strides[4] + inner * strides[5]
-    start = task % ranges * job.task_panels * PANEL
-    for column in range(start, min(start + job.task_panels * PANEL, job.columns), PANEL):
-        columns = min(PANEL, job.columns - column)
-        pack_panel(job.depth, columns, right + column * strides[7], strides[6], strides[7], scratch)
-        corner = out + (item * job.rows + first) * job.columns + column
-        multiply_plainly(
-            rows, columns, table, 0, job.depth, scratch, PANEL, scratch, corner, job.columns
-        )

@@ -6,225 +6,171 @@ order, so a row's bits do not depend on the rows beside it.
 """
 
 from collections.abc import Callable
-from typing import Any
 
-from llvmlite import ir
-
-from tenserve_engine.device import target
 from tenserve_engine.device.jit.compiler import routine
 from tenserve_engine.device.jit.maths import clamp
 from tenserve_engine.device.jit.pointers import Floats, Table, offset_if_given
 from tenserve_engine.device.jit.tracing import (
-    FLOAT,
-    INT32,
     Term,
     Variable,
     both_ways,
-    builder,
-    call,
     cases,
     fma,
     loop,
-    shaped,
-    shuffle,
     splat,
     traced,
     when,
     where,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
-from tenserve_engine.device.target import LANES, PANEL, STREAMED_PANELS, TILE_ROWS, TILE_VECTORS
+from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from tenserve_engine.kernels.gemm.job import STREAMED_PANELS
 
 _UNROLL = 4
 _LINE = 16
-_PAIRWISE_INSTRUCTIONS = {
-    16: ("avx512bw", "avx512.pmaddw.d.512"),
-    8: ("avx2", "avx2.pmadd.wd"),
-    4: ("sse2", "sse2.pmadd.wd"),
-}
 
 
-def _multiply_add_pairs(a: Term, b: Term, total: Term) -> Term:
-    """Each lane holds the bits of two int16 or, in `total`, of an int32."""
-    halves = shaped(ir.IntType(16), 2 * LANES)
-    left, right = (Term(builder().bitcast(x.value, halves)) for x in (splat(a), b))
-    feature, instruction = _PAIRWISE_INSTRUCTIONS[LANES]
-    if target.has(feature):
-        sums = call(f"llvm.x86.{instruction}", shaped(INT32, LANES), left.value, right.value)
-    else:
-        products = left.converted("sext", INT32) * right.converted("sext", INT32)
-        even, odd = (shuffle(products, list(range(first, 2 * LANES, 2))) for first in (0, 1))
-        sums = even + odd
-    return (total.bits_as(INT32) + sums).bits_as(FLOAT)
+@traced
+def _tile(
+    rows: Term,
+    columns: Term,
+    table: Term,
+    table_stride: Term,
+    taps: Term,
+    offset: Term,
+    depth: Term,
+    panel: Term,
+    panel_stride: Term,
+    ahead: Term,
+    ahead_step: Term,
+    out: Term,
+    out_stride: Term,
+    resumes: Term,
+    bias: Term,
+    residual: Term,
+    low: Term,
+    high: Term,
+) -> None:
+    def accumulate(sums: list[list[Variable]]) -> None:
+        weights, upcoming = Variable(panel), Variable(ahead)
+        with loop(0, taps) as tap:
+            lines = [table[tap * table_stride + row] + offset for row in range(len(sums))]
+            whole = depth & -_UNROLL
+            for start, stop, count in (0, whole, _UNROLL), (whole, depth, 1):
+                with loop(start, stop, count) as index:
+                    for step in range(count):
+                        # Few rows are bound by memory and need a hint for every line.
+                        if step == 0 or len(sums) < TILE_ROWS:
+                            for line in range(0, PANEL, _LINE):
+                                prefetch(upcoming.now, ahead_step * step + line)
+                        vectors = [Span(v * LANES).load(weights.now) for v in range(len(sums[0]))]
+                        for source, row_sums in zip(lines, sums, strict=True):
+                            x = source[index + step]
+                            for weight, total in zip(vectors, row_sums, strict=True):
+                                total.now = fma(x, weight, total.now)
+                        weights.now += panel_stride
+                    upcoming.now += ahead_step * count
 
-
-def _tile(multiply_add: Callable[[Term, Term, Term], Term]) -> Callable[..., Any]:
-    @traced
-    def tile(
-        rows: Term,
-        columns: Term,
-        table: Term,
-        table_stride: Term,
-        taps: Term,
-        offset: Term,
-        depth: Term,
-        panel: Term,
-        panel_stride: Term,
-        ahead: Term,
-        ahead_step: Term,
-        out: Term,
-        out_stride: Term,
-        resumes: Term,
-        scales: Term,
-        bias: Term,
-        residual: Term,
-        low: Term,
-        high: Term,
-    ) -> None:
-        def accumulate(sums: list[list[Variable]]) -> None:
-            weights, upcoming = Variable(panel), Variable(ahead)
-            with loop(0, taps) as tap:
-                lines = [table[tap * table_stride + row] + offset for row in range(len(sums))]
-                whole = depth & -_UNROLL
-                for start, stop, count in (0, whole, _UNROLL), (whole, depth, 1):
-                    with loop(start, stop, count) as index:
-                        for step in range(count):
-                            # Few rows are bound by memory and need a hint for every line.
-                            if step == 0 or len(sums) < TILE_ROWS:
-                                for line in range(0, PANEL, _LINE):
-                                    prefetch(upcoming.now, ahead_step * step + line)
-                            vectors = [
-                                Span(v * LANES).load(weights.now) for v in range(len(sums[0]))
-                            ]
-                            for source, row_sums in zip(lines, sums, strict=True):
-                                x = source[index + step]
-                                for weight, total in zip(vectors, row_sums, strict=True):
-                                    total.now = multiply_add(x, weight, total.now)
-                            weights.now += panel_stride
-                        upcoming.now += ahead_step * count
-
-        def finish(sums: list[list[Variable]], places: list[Span]) -> None:
-            def update(change: Callable[[int, Span, Term], Term]) -> None:
-                for row, row_sums in enumerate(sums):
-                    for place, total in zip(places, row_sums, strict=True):
-                        total.now = change(row, place, total.now)
-
-            if multiply_add is _multiply_add_pairs:
-                with when(scales.given):
-                    update(
-                        lambda _, at, x: (
-                            x.bits_as(INT32).converted("sitofp", FLOAT) * at.load(scales)
-                        )
-                    )
-            with when(bias.given):
-                update(lambda _, at, x: x + at.load(bias))
-            with when(residual.given):
-                update(lambda row, at, x: x + at.load(residual + out_stride * row))
-            with when(where(low > -float("inf"), 1, where(high < float("inf"), 1, 0)) > 0):
-                update(lambda _, __, x: clamp(x, low, high))
+    def finish(sums: list[list[Variable]], places: list[Span]) -> None:
+        def update(change: Callable[[int, Span, Term], Term]) -> None:
             for row, row_sums in enumerate(sums):
                 for place, total in zip(places, row_sums, strict=True):
-                    place.store(out + out_stride * row, total.now)
+                    total.now = change(row, place, total.now)
 
-        for vectors in cases((columns + (LANES - 1)) / LANES, list(range(1, TILE_VECTORS + 1))):
-            places = [Span(vector * LANES) for vector in range(vectors)]
-            last = (vectors - 1) * LANES
-            for height in cases(rows, list(range(1, TILE_ROWS + 1))):
-                sums = [[Variable(splat(0.0)) for _ in places] for _ in range(height)]
-                for row in range(height):
-                    prefetch(where(residual.given, residual, out), out_stride * (row + height))
-                with when(resumes > 0):
-                    for row, row_sums in enumerate(sums):
-                        for place, total in zip(places, row_sums, strict=True):
-                            total.now = place.load(out + out_stride * row)
-                accumulate(sums)
-                for whole in both_ways(columns.equals(vectors * LANES)):
-                    finish(
-                        sums,
-                        places if whole else [*places[:-1], Span.partial(last, columns - last)],
-                    )
+        with when(bias.given):
+            update(lambda _, at, x: x + at.load(bias))
+        with when(residual.given):
+            update(lambda row, at, x: x + at.load(residual + out_stride * row))
+        with when(where(low > -float("inf"), 1, where(high < float("inf"), 1, 0)) > 0):
+            update(lambda _, __, x: clamp(x, low, high))
+        for row, row_sums in enumerate(sums):
+            for place, total in zip(places, row_sums, strict=True):
+                place.store(out + out_stride * row, total.now)
 
-    return tile
-
-
-def _panel_routine(name: str, tile: Callable[..., Any]) -> Callable[..., None]:
-    def multiply(
-        rows: int,
-        columns: int,
-        table: Table,
-        table_stride: int,
-        taps: int,
-        offset: int,
-        depth: int,
-        panel: Floats,
-        panel_stride: int,
-        ahead: Floats,
-        out: Floats,
-        out_stride: int,
-        resumes: int,
-        scales: Floats,
-        bias: Floats,
-        residual: Floats,
-        low: float,
-        high: float,
-    ) -> None:
-        """Multiply rows by one panel, fetching the panel at `ahead` in the meantime.
-
-        With `resumes`, sums start from `out`, which must be readable for a vector past its end.
-        Integer sums become floats only if `scales` is given. Any of those three may be null.
-        """
-        tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
-        share = (PANEL + tiles - 1) // tiles
-        row = 0
-        for index in range(tiles):
-            # The last two tiles share their rows, since a very low one cannot fill the pipeline.
-            left = rows - row
-            height = min(left, TILE_ROWS) if tiles - index != 2 else (left + 1) // 2
-            start = row * out_stride
-            tile(
-                height, columns, table + row, table_stride, taps, offset, depth,
-                panel, panel_stride, ahead + index * share * taps * depth, share,
-                out + start, out_stride, resumes,
-                scales, bias, offset_if_given(residual, start), low, high,
-            )  # fmt: skip
-            row += height
-
-    multiply.__name__ = name
-    return routine(multiply)
+    for vectors in cases((columns + (LANES - 1)) / LANES, list(range(1, TILE_VECTORS + 1))):
+        places = [Span(vector * LANES) for vector in range(vectors)]
+        last = (vectors - 1) * LANES
+        for height in cases(rows, list(range(1, TILE_ROWS + 1))):
+            sums = [[Variable(splat(0.0)) for _ in places] for _ in range(height)]
+            for row in range(height):
+                prefetch(where(residual.given, residual, out), out_stride * (row + height))
+            with when(resumes > 0):
+                for row, row_sums in enumerate(sums):
+                    for place, total in zip(places, row_sums, strict=True):
+                        total.now = place.load(out + out_stride * row)
+            accumulate(sums)
+            for whole in both_ways(columns.equals(vectors * LANES)):
+                finish(
+                    sums,
+                    places if whole else [*places[:-1], Span.partial(last, columns - last)],
+                )
 
 
-multiply_floats = _panel_routine("multiply_floats", _tile(fma))
-multiply_integers = _panel_routine("multiply_integers", _tile(_multiply_add_pairs))
+@routine
+def multiply_floats(
+    rows: int,
+    columns: int,
+    table: Table,
+    table_stride: int,
+    taps: int,
+    offset: int,
+    depth: int,
+    panel: Floats,
+    panel_stride: int,
+    ahead: Floats,
+    out: Floats,
+    out_stride: int,
+    resumes: int,
+    scales: Floats,
+    bias: Floats,
+    residual: Floats,
+    low: float,
+    high: float,
+) -> None:
+    """Multiply rows by one panel, fetching the panel at `ahead` in the meantime.
+
+    With `resumes`, sums start from `out`, which must be readable for a vector past its end.
+    `bias` and `residual` may be null, and `scales` is not read.
+    """
+    tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
+    share = (PANEL + tiles - 1) // tiles
+    row = 0
+    for index in range(tiles):
+        # The last two tiles share their rows, since a very low one cannot fill the pipeline.
+        left = rows - row
+        height = min(left, TILE_ROWS) if tiles - index != 2 else (left + 1) // 2
+        start = row * out_stride
+        _tile(
+            height, columns, table + row, table_stride, taps, offset, depth,
+            panel, panel_stride, ahead + index * share * taps * depth, share,
+            out + start, out_stride, resumes,
+            bias, offset_if_given(residual, start), low, high,
+        )  # fmt: skip
+        row += height
 
 
-def _stream_routine(
-    name: str, multiply_add: Callable[[Term, Term, Term], Term]
-) -> Callable[..., None]:
-    @traced
-    def tile(rows: Term, table: Term, depth: Term, panels: Term, out: Term, stride: Term) -> None:
-        for height in cases(rows, list(STREAMED_PANELS)):
-            columns = range(0, STREAMED_PANELS[height] * PANEL, LANES)
-            sums = [[Variable(splat(0.0)) for _ in range(height)] for _ in columns]
-            lines = [table[row] for row in range(height)]
-            with loop(0, depth) as index:
-                for column, column_sums in zip(columns, sums, strict=True):
-                    panel = panels + depth * (column - column % PANEL)
-                    weight = Span(index * PANEL + column % PANEL).load(panel)
-                    for source, total in zip(lines, column_sums, strict=True):
-                        total.now = multiply_add(source[index], weight, total.now)
+@traced
+def _streamed_tile(
+    rows: Term, table: Term, depth: Term, panels: Term, out: Term, stride: Term
+) -> None:
+    for height in cases(rows, list(STREAMED_PANELS)):
+        columns = range(0, STREAMED_PANELS[height] * PANEL, LANES)
+        sums = [[Variable(splat(0.0)) for _ in range(height)] for _ in columns]
+        lines = [table[row] for row in range(height)]
+        with loop(0, depth) as index:
             for column, column_sums in zip(columns, sums, strict=True):
-                for row, total in enumerate(column_sums):
-                    Span(column).store(out + stride * row, total.now)
-
-    def stream(
-        rows: int, table: Table, depth: int, panels: Floats, out: Floats, stride: int
-    ) -> None:
-        """The bare sums of very few rows. Memory delivers several panels at once far faster."""
-        tile(rows, table, depth, panels, out, stride)
-
-    stream.__name__ = name
-    return routine(stream)
+                panel = panels + depth * (column - column % PANEL)
+                weight = Span(index * PANEL + column % PANEL).load(panel)
+                for source, total in zip(lines, column_sums, strict=True):
+                    total.now = fma(source[index], weight, total.now)
+        for column, column_sums in zip(columns, sums, strict=True):
+            for row, total in enumerate(column_sums):
+                Span(column).store(out + stride * row, total.now)
 
 
-stream_floats = _stream_routine("stream_floats", fma)
-stream_integers = _stream_routine("stream_integers", _multiply_add_pairs)
+@routine
+def stream_floats(
+    rows: int, table: Table, depth: int, panels: Floats, out: Floats, stride: int
+) -> None:
+    """Multiply very few rows by several panels at once, which memory delivers faster."""
+    _streamed_tile(rows, table, depth, panels, out, stride)
