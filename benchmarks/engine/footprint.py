@@ -9,7 +9,7 @@ import time
 from functools import partial
 
 import tenserve_engine
-from benchmarks.engine.timing import onnxruntime_session
+from benchmarks.engine.peers import onnxruntime_session
 from benchmarks.measuring import anonymous_megabytes, in_new_process
 from benchmarks.zoo.catalog import model_folder, read_cases
 

@@ -1,23 +1,13 @@
-"""Times two engines in turns, so that a noisy machine slows both alike."""
+"""Times engines in turns, so that a noisy machine slows them alike."""
 
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from pathlib import Path
-
-import onnxruntime
 
 _TURN_SECONDS = 0.25
-# Both engines' threads spin for a while after a run, and would slow the other's turn.
+# An engine's threads spin for a while after a run, and would slow the next one's turn.
 _SETTLING_SECONDS = 0.1
 _FEWEST_TURNS = 5
-
-
-def onnxruntime_session(path: Path, threads: int) -> onnxruntime.InferenceSession:
-    """With its default optimizations."""
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = threads, 3
-    return onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
 
 
 def seconds_of(call: Callable[[], object]) -> float:
