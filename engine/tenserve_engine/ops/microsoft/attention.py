@@ -20,10 +20,11 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.attention.standard import in_heads
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
+from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, RowsRule, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.operands import integer
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul
 
@@ -87,7 +88,8 @@ def _masked_rows(batch_axes: Mapping[int, int], *, mask: int, outputs: Ints) -> 
         # A vector of any other length is read in a way that depends on the size of the batch.
         if site.has(mask) and site.rank(mask) == 1 and site.shape(mask) != site.shape(0)[:1]:
             return None
-        if position == 5 and site.rank(5) != 4:
+        # Beams read each other's rows.
+        if (position == 5 and site.rank(5) != 4) or site.has(9):
             return None
         kept = axis == (0 if position == mask else batch_axes.get(position))
         return outputs[: len(site.node.outputs)] if kept else None
@@ -214,12 +216,31 @@ def _multi_head_shapes(site: Site) -> list[PartialShape | None]:
         _, keys, _, _, width = site.shape(1 if site.has(1) else 0)
         depth = width
     keys = keys + site.shape(6)[2] if site.has(6) else keys
+    if site.has(6) and site.has(8):
+        return [(batch, tokens, heads * depth), site.shape(6), site.shape(7), None]
     return [
         (batch, tokens, heads * depth),
         (batch, heads, keys, width),
         (batch, heads, keys, depth),
         (batch, heads, tokens, keys),
     ]
+
+
+def _along_beams(past: Array, sources: Array | None) -> Array:
+    """Each beam's own past. `sources` says, as [batch, beam, token], which beam holds a token."""
+    if sources is None:
+        return past
+    require_axes("cache_indirection", sources, 3)
+    batch, beams, tokens = sources.shape
+    if batch * beams != len(past) or tokens < past.shape[2]:
+        raise OperatorError(
+            f"cache_indirection has shape {list(sources.shape)}, "
+            f"but the past has {len(past)} beams in all and {past.shape[2]} tokens"
+        )
+    sources = sources[:, :, : past.shape[2]]
+    require_within("cache_indirection", sources, 0, beams - 1)
+    rows = sources + beams * np.arange(batch)[:, None, None]
+    return np.take_along_axis(past, rows.reshape(len(past), 1, past.shape[2], 1), 0)
 
 
 @op(
@@ -244,10 +265,7 @@ class MultiHeadAttention(_MaskedAttention):
         cache_indirection: Array | None = None,
         /,
     ) -> tuple[Array, ...]:
-        if past_length is not None or cache_indirection is not None:
-            raise OperatorError(
-                "a buffer shared by past and present is not supported; export the model without it"
-            )
+        """With `past_length`, the past is a buffer of which only that much is filled."""
         heads = self._heads(query, key, value)
         if bias is not None:
             widths = [self.heads * x.shape[3] for x in heads]
@@ -257,7 +275,25 @@ class MultiHeadAttention(_MaskedAttention):
             biased = 1 if key is not None and key.ndim == 4 else 3
             for index in range(biased):
                 heads[index] = heads[index] + parts[index].reshape(self.heads, 1, -1)
-        return self._attend(heads, (past_key, past_value), mask, attention_bias)
+        if past_length is None or past_key is None or past_value is None:
+            return self._attend(heads, (past_key, past_value), mask, attention_bias)
+        buffers, start = (past_key, past_value), integer(past_length, "past_sequence_length")
+        stop = start + heads[1].shape[2]
+        for buffer in buffers:
+            require_axes("the past", buffer, 4)
+            if start < 0 or stop > buffer.shape[2]:
+                raise OperatorError(
+                    f"past_sequence_length is {start} with {stop - start} new tokens, "
+                    f"but the past has room for {buffer.shape[2]}"
+                )
+        past = [_along_beams(buffer[:, :, :start], cache_indirection) for buffer in buffers]
+        if attention_bias is not None:
+            attention_bias = attention_bias[..., :stop]
+        y, _, _, scores = self._attend(heads, past, mask, attention_bias)
+        presents = [buffer.copy() for buffer in buffers]
+        for present, new in zip(presents, heads[1:], strict=True):
+            present[:, :, start:stop] = new
+        return y, *presents, scores
 
     def _heads(self, query: Array, key: Array | None, value: Array | None) -> list[Array]:
         if key is None:

@@ -92,6 +92,8 @@ def _grouped_shapes(site: Site) -> list[PartialShape | None]:
     except Unknown:
         total = dims.unknown()
         capacity = dims.unknown()
+    if site["sliding_window_cache"]:
+        capacity = site.shape(3)[2]
     present = (batch, shared, capacity, width)
     return [(batch, tokens, heads * width), present, present, (batch, heads, tokens, total)]
 
@@ -124,6 +126,20 @@ def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array
     return present
 
 
+def _evicted(lengths: Array, capacity: int, window: int) -> Array:
+    """How many of each sequence's first tokens a sliding cache has dropped, many at a time."""
+    at_once = capacity - window + 1
+    dropped: Array = -(-np.maximum(lengths - capacity, 0) // at_once) * at_once
+    return dropped
+
+
+def _from_each(x: Array, starts: Array, count: int, axis: int) -> Array:
+    """So many entries along an axis from each sequence's own start, the last one repeating."""
+    indices = np.minimum(starts[:, None] + np.arange(count), x.shape[axis] - 1)
+    others = [other for other in range(1, 4) if other != axis]
+    return np.take_along_axis(x, np.expand_dims(indices, others), axis)
+
+
 @op(
     "GroupQueryAttention",
     domain=MICROSOFT,
@@ -154,10 +170,14 @@ class GroupQueryAttention:
         softcap: float = 0.0,
         v_quant_type: str = "NONE",
     ) -> None:
-        if sliding_window_cache or k_quant_type != "NONE" or v_quant_type != "NONE":
+        if k_quant_type != "NONE" or v_quant_type != "NONE":
             raise OperatorError(
-                "a quantized or sliding key-value cache is not supported; "
-                "export the model with a plain one"
+                "a quantized key-value cache is not supported; export the model with a plain one"
+            )
+        if sliding_window_cache and (local_window_size < 1 or qk_output):
+            raise OperatorError(
+                "a sliding key-value cache is not supported without local_window_size, "
+                "or with qk_output"
             )
         if local_window_size != -1 and (local_window_size < 1 or not causal):
             raise OperatorError(
@@ -167,6 +187,7 @@ class GroupQueryAttention:
         self.heads = positive("num_heads", num_heads)
         self.shared = positive("kv_num_heads", kv_num_heads)
         self.causal, self.behind = bool(causal), max(local_window_size - 1, -1)
+        self.slides = bool(sliding_window_cache)
         self.rotates, self.interleaved = bool(do_rotary), bool(rotary_interleaved)
         self.epsilons = q_norm_epsilon or qk_norm_epsilon, k_norm_epsilon or qk_norm_epsilon
         self.scale, self.softcap = scale, softcap
@@ -228,9 +249,16 @@ class GroupQueryAttention:
             query = rotated(query, cos, sin, interleaved=self.interleaved)
             key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
         starts = offsets if key.shape[2] else lengths
+        biases = [] if bias is None else [bias[..., :tokens, :total]]
+        if self.slides:
+            # From here on, places count from the first token that the past still holds.
+            capacity = self._sliding_capacity(past_key)
+            gone, going = (_evicted(n, capacity, self.behind + 1) for n in (starts, lengths))
+            starts, offsets, lengths = starts - gone, offsets - gone, lengths - gone
+            total = int(offsets.max(initial=0)) + tokens
+            biases = [_from_each(b[(None,) * (4 - b.ndim)], gone, total, 3) for b in biases]
         key = _present(past_key, key, starts, total)
         value = _present(past_value, value, starts, total)
-        biases = [] if bias is None else [bias[..., :tokens, :total]]
         if lengths.min(initial=total) < total:
             biases.append(as_bias(first_keys(lengths, total)))
         if sinks is not None:
@@ -249,7 +277,16 @@ class GroupQueryAttention:
             observe=self.observe,
         )
         scores[scores == -np.inf] = 0
+        if self.slides:
+            key, value = (_from_each(x, going - gone, capacity, 2) for x in (key, value))
         return merge_heads(y), key, value, scores
+
+    def _sliding_capacity(self, past: Array | None) -> int:
+        if past is None or past.ndim != 4 or past.shape[2] <= self.behind:
+            raise OperatorError(
+                f"with sliding_window_cache, the past must have room for {self.behind + 1} tokens"
+            )
+        return int(past.shape[2])
 
     def in_heads(self, query: Array, key: Array | None, value: Array | None) -> Sequence[Array]:
         if key is None or value is None:
