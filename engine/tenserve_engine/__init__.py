@@ -15,6 +15,10 @@ from tenserve_engine.errors import (
 )
 from tenserve_engine.errors import MemoryLimitExceeded as MemoryLimitExceeded
 from tenserve_engine.errors import OutOfMemory as OutOfMemory
+from tenserve_engine.generation.generator import Generation as Generation
+from tenserve_engine.generation.generator import Generator as Generator
+from tenserve_engine.generation.options import GenerateOptions as GenerateOptions
+from tenserve_engine.generation.options import Token as Token
 from tenserve_engine.host import available_memory as available_memory
 from tenserve_engine.host import available_threads
 from tenserve_engine.inspection.metadata import Metadata

@@ -1,7 +1,7 @@
 """A loaded model: the engine's front door."""
 
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from os import PathLike
@@ -12,12 +12,15 @@ from tenserve_engine.analysis.type_check import check_types
 from tenserve_engine.compile.pipeline import CompileOptions
 from tenserve_engine.errors import EngineError, LoadError, UnsupportedOperators
 from tenserve_engine.formats import read_model
+from tenserve_engine.generation.generator import Generator, generate
+from tenserve_engine.generation.loading import DEFAULT_CACHE_BYTES, generator_for
+from tenserve_engine.generation.options import GenerateOptions
 from tenserve_engine.host import available_threads
 from tenserve_engine.inspection.categories import categories
 from tenserve_engine.inspection.examples import example_inputs
 from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import Nodes, Reporter
-from tenserve_engine.ir import Graph
+from tenserve_engine.ir import Array, Graph
 from tenserve_engine.ops.validation import resolve_operators
 from tenserve_engine.runner import Runner
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
@@ -139,6 +142,24 @@ class Model:
             result[name] = result.pop(name)
         return result
 
+    def generator(
+        self, *, context: int | None = None, cache_bytes: int = DEFAULT_CACHE_BYTES
+    ) -> Generator:
+        """Prepare a decoder to generate for many sequences at once, with a cache of its own.
+
+        `context` is the most tokens of a sequence, 8,192 by default, and is lowered to what the
+        graph and the cache can hold. Raises `LoadError` if the model is not a decoder.
+        """
+        return generator_for(self._runner, context, cache_bytes)
+
+    def generate(self, prompt: Sequence[int] | Array, **options: Any) -> Iterator[int]:
+        """The ids that follow a prompt's, one at a time. The keywords are `GenerateOptions`."""
+        return generate(self._shared_generator, prompt, GenerateOptions(**options))
+
+    @cached_property
+    def _shared_generator(self) -> Generator:
+        return self.generator()
+
     def estimate(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
     ) -> Estimate | None:
@@ -162,6 +183,7 @@ class Model:
         """
         self._open_runner = None
         self.__dict__.pop("nodes", None)
+        self.__dict__.pop("_shared_generator", None)
 
     def partial_run(
         self, inputs: Mapping[str, Any], *, options: RunOptions | None = None

@@ -54,6 +54,21 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     _apply(formulas.EPILOGUES, graph, operators)
 
 
+def canonicalize(graph: Graph, operators: Registry) -> None:
+    """Only simplify, and move float16 arithmetic to float32, so that a caller's rules can match."""
+    simplifier = partial(simplifications, operators=operators, folding=Folding())
+    _sweep(graph, operators, simplifier, infers=True)
+    if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
+        _apply(precision.RULES, graph, operators)
+        _sweep(graph, operators, simplifier, infers=True)
+
+
+def apply_rules(rules: Sequence[Rule], graph: Graph, operators: Registry) -> None:
+    """One sweep of a caller's own rules over the main graph, with types that follow."""
+    with np.errstate(all="ignore"):
+        Editor(graph, operators).sweep(rules, infers=True)
+
+
 def lower(graph: Graph, operators: Registry) -> None:
     """Change only the names of the products that kernels take, in a graph with inferred types."""
     if not operators.replaces_built_ins:

@@ -68,8 +68,10 @@ class Rotary(ABC):
 
 
 def _rotary_rows(site: Site, position: int, axis: int) -> int | None:
-    batched = (0, 3) if site.has(3) else (0, 1, 2)
-    return 0 if position in batched and axis == 0 else None
+    if position not in ((0, 3) if site.has(3) else (0, 1, 2)):
+        return None
+    tokens = site.rank(0) - 2
+    return {0: 0, tokens if position == 0 else 1: tokens}.get(axis)
 
 
 @op("RotaryEmbedding", since=23, shape=like_input, rows=_rotary_rows, looks_up=True)

@@ -1,0 +1,80 @@
+"""Which of a decoder's inputs and outputs is which, by the names that all exporters share."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from tenserve_engine.errors import LoadError
+from tenserve_engine.ir import Array, Graph, Value
+from tenserve_engine.ir.dtypes import is_integer
+
+USES_CACHE = "use_cache_branch"
+KEPT_LOGITS = ("logits_to_keep", "num_logits_to_keep")
+
+# What each holds for one unpadded sequence, given the lengths of its past and of its new tokens.
+_COUNTERS: dict[str, Callable[[int, int], Array]] = {
+    "attention_mask": lambda past, new: np.ones(past + new),
+    "position_ids": lambda past, new: np.arange(past, past + new),
+    "cache_position": lambda past, new: np.arange(past, past + new),
+    "past_sequence_length": lambda past, _: np.array(past),
+    USES_CACHE: lambda past, _: np.array(past > 0),
+    **dict.fromkeys(KEPT_LOGITS, lambda _, __: np.array(0)),
+}
+_CACHE_NAME = re.compile(r"(past|present)(?:_key_values?)?(.*)")
+
+
+@dataclass(frozen=True)
+class Ports:
+    tokens: Value
+    logits: Value
+    presents: dict[Value, Value]
+    """For each past input, the output that is fed back to it."""
+    counters: tuple[Value, ...]
+    """The inputs that follow from lengths alone, such as the mask and the positions."""
+    gives_cache: bool
+    """It has present outputs, if perhaps no past inputs, so it is surely meant as a decoder."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Ports":
+        """Raises `LoadError` if the graph does not have a decoder's inputs and outputs."""
+        pasts, presents = _by_layer(graph.inputs, "past"), _by_layer(graph.outputs, "present")
+        counters = tuple(value for value in graph.inputs if value.name in _COUNTERS)
+        others = [value for value in graph.inputs if value not in (*counters, *pasts.values())]
+        tokens = next(filter(_holds_ids, others), None)
+        logits = next((value for value in graph.outputs if value.name == "logits"), None)
+        if tokens is None:
+            raise _not_a_decoder("no input takes token ids as [batch, token]")
+        if logits is None:
+            raise _not_a_decoder("it has no output named 'logits'")
+        for value in others:
+            if value is not tokens:
+                raise _not_a_decoder(f"nothing says what to give its input {value.name!r}")
+        for layer, past in pasts.items():
+            if layer not in presents:
+                raise _not_a_decoder(f"no output continues its input {past.name!r}")
+        for value in (*counters, *pasts.values()):
+            if value.dtype is None or value.shape is None:
+                raise _not_a_decoder(f"its input {value.name!r} has no declared type and rank")
+        pairs = {past: presents[layer] for layer, past in pasts.items()}
+        return cls(tokens, logits, pairs, counters, bool(presents))
+
+
+def counted(counter: Value, past: int, new: int) -> Array:
+    """What to feed one of `Ports.counters`."""
+    elements = _COUNTERS[counter.name](past, new).astype(counter.dtype)
+    return elements.reshape((1,) * ((counter.rank or 0) - elements.ndim) + elements.shape)
+
+
+def _holds_ids(value: Value) -> bool:
+    return value.rank == 2 and value.dtype is not None and is_integer(value.dtype)
+
+
+def _by_layer(values: list[Value], tense: str) -> dict[str, Value]:
+    matches = ((_CACHE_NAME.fullmatch(v.name), v) for v in values if v.name not in _COUNTERS)
+    return {match[2]: value for match, value in matches if match and match[1] == tense}
+
+
+def _not_a_decoder(cause: str) -> LoadError:
+    return LoadError(f"the model cannot generate: {cause}")

@@ -1,0 +1,181 @@
+"""Checks what a decoder computes from lengths alone: masks, positions and tables of angles.
+
+Exporters spell these in endless ways, so they are evaluated and not matched. A mask must be
+causal, within a window or none, and any other value must have one slice for each token that
+depends on its position alone. Both are checked at lengths that span the context.
+"""
+
+from bisect import bisect_left
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tenserve_engine.analysis.shapes import RULE_FAILURES
+from tenserve_engine.ir import Array, Dim, Node, Value, dims
+from tenserve_engine.ops import Registry
+
+# A mask term this low leaves a key no weight in float32.
+_HIDDEN = -1e4
+# Long enough to show what a graph does only for prompts.
+_LONG_PROMPT = 300
+
+Feed = Callable[[int, int], Array]
+Expectation = Callable[[int, int], Sequence[int]]
+
+
+class Unrecognised(Exception):
+    """The decoder cannot use the engine's cache. The message is the reason that users see."""
+
+
+class Table(NamedTuple):
+    """A value for all positions, which lie along `axis`; with no axis, it never changes."""
+
+    array: Array
+    axis: int | None
+
+
+class Lengths:
+    """Evaluates values for a past of one length and new tokens of another."""
+
+    def __init__(
+        self, extent: Value, counters: Mapping[Value, Feed], operators: Registry, context: int
+    ) -> None:
+        self.extent = extent
+        """An input that stands for both lengths by its shape."""
+        self.feeds = {extent: _of_both_lengths, **counters}
+        self.context = context
+        """It shrinks to what the values that have been checked can reach."""
+        self._operators, self._has_past = operators, (extent.shape or ())[0] != 0
+
+    def holds(self, value: Value, expected: Expectation) -> bool:
+        """Whether a value's elements are those expected."""
+        return all(
+            np.array_equal(self._at(value, past, new).ravel(), expected(past, new))
+            for past, new in self._probes()
+        )
+
+    def agree(self, a: Dim, b: Dim) -> bool:
+        """Whether two sizes are equal within the context."""
+        symbols = [dims.as_symbol(size) for size in self.extent.shape or ()]
+        for probe in self._probes():
+            sizes = {symbol: n for symbol, n in zip(symbols, probe, strict=True) if symbol}
+            if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
+                return False
+        return True
+
+    def window(self, masks: Sequence[Value], *, causal: bool, window: int) -> int:
+        """How many keys a token sees under an operator's masks and settings; 0 for all."""
+
+        def visible(past: int, new: int) -> Array:
+            seen = _band(past, new, window) if causal else np.ones((new, past + new), bool)
+            for mask in masks:
+                seen = seen & _allowed(self._at(mask, past, new), new, past + new)
+            return seen
+
+        self._limit_to(visible)
+        count = int(visible(*self._ending_at(self.context))[-1].sum())
+        found = 0 if count == self.context else count
+        for past, new in self._probes():
+            if not np.array_equal(visible(past, new), _band(past, new, found)):
+                raise Unrecognised("its mask is not causal, with a sliding window or without")
+        return found
+
+    def table(self, value: Value) -> Table:
+        """The value at every position."""
+        self._limit_to(lambda past, new: self._at(value, past, new))
+        one, two = (self._at(value, 0, new).shape for new in (1, 2))
+        axes = [axis for axis, sizes in enumerate(zip(one, two, strict=False)) if sizes == (1, 2)]
+        table = Table(self._at(value, 0, self.context), axes[0] if axes else None)
+        for past, new in self._probes():
+            found, expected = self._at(value, past, new), table.array
+            if table.axis is not None and expected.shape[table.axis] == self.context:
+                expected = expected.take(np.arange(past, past + new), table.axis)
+            if found.shape != expected.shape or not np.allclose(found, expected, 0, 1e-6):
+                raise Unrecognised(
+                    f"{value.producer or value.name} depends on more than each token's position"
+                )
+        return table
+
+    def _probes(self) -> list[tuple[int, int]]:
+        """Lengths of a past and of new tokens, on both sides of every power of two."""
+        ends = {min(2**power + 1, self.context) for power in range(self.context.bit_length() + 1)}
+        prompts = [(0, min(new, self.context)) for new in (1, 2, 7, _LONG_PROMPT)]
+        if not self._has_past:
+            return [*prompts, *((0, end) for end in ends)]
+        return [*prompts, *((end - new, new) for end in ends for new in (1, 3) if new <= end)]
+
+    def _ending_at(self, total: int) -> tuple[int, int]:
+        return (total - 1, 1) if self._has_past else (0, total)
+
+    def _limit_to(self, function: Feed) -> None:
+        """Shorten the context to where a table of positions or a stored mask runs out."""
+
+        def fails(total: int) -> bool:
+            try:
+                function(*self._ending_at(total))
+            except RULE_FAILURES:
+                return True
+            return False
+
+        if fails(self.context):
+            reach = bisect_left(range(1, self.context + 1), True, key=fails)
+            if reach < 2:
+                raise Unrecognised("its masks or positions cannot be computed for one sequence")
+            self.context = reach
+
+    def _at(self, value: Value, past: int, new: int) -> Array:
+        known = {source: feed(past, new) for source, feed in self.feeds.items()}
+        return np.asarray(self._evaluate(value, known))
+
+    def _evaluate(self, wanted: Value, known: dict[Value, Any]) -> Any:
+        pending = [wanted]
+        while pending:
+            value = pending.pop()
+            if value.constant is not None:
+                known[value] = value.constant
+            if value in known:
+                continue
+            node = value.producer
+            if node is None or self._operators[node].random:
+                raise Unrecognised(f"its masks or positions depend on {node or repr(value.name)}")
+            if missing := [operand for operand in node.operands if operand not in known]:
+                pending += [value, *missing]
+            else:
+                known.update(zip(node.outputs, self._run(node, known), strict=False))
+        return known[wanted]
+
+    def _run(self, node: Node, known: dict[Value, Any]) -> Sequence[Any]:
+        operands = [None if value is None else known[value] for value in node.inputs]
+        if node.op_type == "If":
+            branch = node.subgraphs["then_branch" if np.all(operands[0]) else "else_branch"]
+            inner = dict(zip(branch.captures, map(known.get, node.captures), strict=True))
+            return [self._evaluate(value, inner) for value in branch.outputs]
+        if node.subgraphs:
+            raise Unrecognised(f"{node} computes its masks or positions in a loop")
+        results = self._operators[node].bind(node)(*operands)
+        several = results if isinstance(results, tuple) else (results,)
+        return [np.asarray(x) if isinstance(x, np.generic) else x for x in several]
+
+
+def _of_both_lengths(past: int, new: int) -> Array:
+    return np.broadcast_to(np.int64(0), (past, new))
+
+
+def _band(past: int, new: int, window: int) -> Array:
+    """Whether each new token sees each key under a causal mask."""
+    seen = np.tri(new, past + new, past, bool)
+    return seen & ~np.tri(new, past + new, past - window, bool) if window else seen
+
+
+def _allowed(mask: Array, new: int, keys: int) -> Array:
+    """A boolean or additive mask as [token, key]. It must treat all heads alike."""
+    if mask.dtype != bool:
+        if not ((mask == 0) | (mask <= _HIDDEN)).all():
+            raise Unrecognised("its attention adds a bias to the scores, as ALiBi does")
+        mask = mask == 0
+    heads = np.broadcast_to(mask, (*mask.shape[:-2], new, keys)).reshape(-1, new, keys)
+    if (heads[1:] != heads[0]).any():
+        raise Unrecognised("its mask differs among heads")
+    first: Array = heads[0]
+    return first

@@ -1,0 +1,97 @@
+"""Replaces what tokens read of lengths, once attention is cached, with look-ups by position."""
+
+from collections.abc import Iterable
+
+from tenserve_engine.analysis.shapes import RULE_FAILURES
+from tenserve_engine.generation.rewrite.lengths import Lengths, Unrecognised
+from tenserve_engine.ir import Dim, Expr, Node, Value, dims
+from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.passes.patterns import kind_of, ops
+from tenserve_engine.passes.queries import integers, listed
+from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
+
+
+def plain_sizes(lengths: Lengths) -> Rule:
+    """Simplifies sizes that pass through a stored mask, such as `min(past + tokens, 1024)`."""
+    past, tokens = extent = lengths.extent.shape or ()
+    sources = tuple((s, axis) for axis, size in enumerate(extent) if (s := dims.as_symbol(size)))
+    candidates = tokens, past + tokens, past
+
+    def plain(size: Dim) -> Dim:
+        if not isinstance(size, Expr) or size in candidates:
+            return size
+        return next((other for other in candidates if lengths.agree(size, other)), size)
+
+    def simplify(edit: Editor) -> Replacement:
+        attributes = edit.root.attributes
+        if set(edit.root.operands) != {lengths.extent}:
+            return None
+        elements = tuple(map(plain, attributes["elements"]))
+        if elements == attributes["elements"]:
+            return None
+        changed = attributes | {"elements": elements, "sources": sources}
+        return edit.fuse("Dimensions", *[lengths.extent] * len(sources), **changed)
+
+    return Rule(frozenset([(FUSED, "Dimensions")]), simplify)
+
+
+class Tabulation:
+    """A rule for every node, in one sweep."""
+
+    def __init__(self, lengths: Lengths, positions: Value, sources: Iterable[Value]) -> None:
+        self._lengths, self._positions = lengths, positions
+        self._of_tokens = {positions, *sources}
+        self._of_lengths = set(lengths.feeds)
+        self._looked_up: dict[Value, Value] = {}
+
+    def __call__(self, edit: Editor) -> Replacement:
+        node = edit.root
+        reads_lengths = not self._of_lengths.isdisjoint(node.operands)
+        if self._of_tokens.isdisjoint(node.operands):
+            if reads_lengths:
+                self._of_lengths.update(node.outputs)
+            return None
+        if not reads_lengths:
+            self._of_tokens.update(node.outputs)
+            return None
+        if node.subgraphs:
+            raise Unrecognised(f"{node} branches or loops on lengths")
+        if kind_of(node) in (("", "Reshape"), ("", "Expand")):
+            return _resized(edit, node)
+        try:
+            inputs = [self._look_up(edit, x) if x in self._of_lengths else x for x in node.inputs]
+        except RULE_FAILURES as error:
+            raise Unrecognised(f"what {node} reads fails for one sequence: {error}") from None
+        return edit.add_node(
+            node.op_type, node.domain, node.version, inputs, node.attributes, len(node.outputs)
+        )
+
+    def _look_up(self, edit: Editor, value: Value) -> Value:
+        if value not in self._looked_up or not edit.exists(self._looked_up[value]):
+            array, axis = self._lengths.table(value)
+            found = Value.of(array)
+            if axis is not None:
+                found = edit.add("Gather", found, self._positions, axis=axis)
+            self._looked_up[value] = found
+        return self._looked_up[value]
+
+
+def _resized(edit: Editor, node: Node) -> Value:
+    """The same Reshape or Expand with a constant shape that leaves the number of tokens open."""
+    x, shape = node.operands[0], edit.result.shape
+    if shape is not None and x.shape is not None:
+        if node.op_type == "Reshape" and sum(isinstance(size, Expr) for size in shape) <= 1:
+            return edit.add("Reshape", x, integers(*(s if type(s) is int else -1 for s in shape)))
+        own = (1,) * (len(shape) - len(x.shape)) + x.shape
+        sizes = [1 if size == kept else size for size, kept in zip(shape, own, strict=False)]
+        fixed = [size for size in sizes if isinstance(size, int)]
+        if node.op_type == "Expand" and len(fixed) == len(shape):
+            return edit.add("Expand", x, integers(*fixed))
+    raise Unrecognised(f"{node} gives a shape that does not follow from the number of tokens")
+
+
+@rule(lambda x, index: ops.Unsqueeze(ops.Gather(x, index).named("last")))
+def score_every_token(edit: Editor, x: Value, index: Value, last: Value) -> Replacement:
+    """Undo an export's cut to the last token, since a step has a last token for each sequence."""
+    is_last = index.rank == 0 and listed(index) == [-1] and edit.attributes(last)["axis"] == 1
+    return x if is_last and x.rank == 3 and edit.axes(edit.result) == [1] else None

@@ -1,0 +1,174 @@
+"""Steps that serve many sequences: each keeps its own bits, its room and its progress."""
+
+import gc
+import itertools
+import threading
+import weakref
+
+import pytest
+
+from tenserve_engine import (
+    EngineError,
+    GenerateOptions,
+    InputError,
+    LoadError,
+    RunCancelled,
+    RunOptions,
+    load,
+)
+from tests.support.decoders import VOCABULARY, Decoder
+from tests.support.generating import alone, finish, prompt_of
+
+PAGE_BYTES = 64 * 2 * 2 * 2 * 16 * 4
+SAMPLED = {"temperature": 0.9, "top_p": 0.95, "repetition_penalty": 1.1, "logprobs": 3}
+DECODERS = {
+    "optimum": Decoder(context=1024),
+    "genai, 4 bits, window": Decoder("genai", context=1024, int4=True, window=280),
+}
+
+
+@pytest.fixture(scope="module")
+def model():
+    return load(Decoder("genai").model, threads=2)
+
+
+def test_room_is_reserved_up_front_and_freed_at_once(model):
+    generator = model.generator(cache_bytes=4 * PAGE_BYTES)
+    first = generator.add([5], GenerateOptions(max_tokens=190))
+    assert generator.cache == (3 * PAGE_BYTES, 0, 4 * PAGE_BYTES)
+    assert generator.add([5], GenerateOptions(max_tokens=65)) is None
+    second = generator.add([5], GenerateOptions(max_tokens=64))
+    assert len(finish(generator, second)[0]) == 64
+    generator.drop(first)
+    generator.drop(first)
+    assert generator.cache == (0, PAGE_BYTES, 4 * PAGE_BYTES)
+    assert generator.step([first, second]) == {}
+
+
+def test_a_cache_too_small_for_one_page_is_refused(model):
+    with pytest.raises(LoadError, match=f"1,000 bytes is too small; .* needs {PAGE_BYTES:,}"):
+        model.generator(cache_bytes=1000)
+
+
+def test_a_long_prompt_never_keeps_another_from_its_token(model):
+    generator = model.generator()
+    talking = generator.add([5], GenerateOptions(max_tokens=100))
+    generator.step([talking])
+    long, steps = generator.add(prompt_of(400), GenerateOptions(max_tokens=1)), 0
+    while not long.finished:
+        assert talking in generator.step([long, talking])
+        steps += 1
+    assert steps > 10
+
+
+def test_a_cancelled_step_may_be_repeated(model):
+    settings = {"max_tokens": 5, "seed": 1, **SAMPLED}
+    expected = alone(model.generator(), prompt_of(300), **settings)
+    generator, tokens, cancelled = model.generator(), [], 0
+    generation = generator.add(prompt_of(300), GenerateOptions(**settings))
+    for patience in itertools.cycle([0, 1, 3, 6, 20, 10**6]):
+        checks = itertools.count()
+        options = RunOptions(cancelled=lambda checks=checks, most=patience: next(checks) >= most)
+        try:
+            tokens += generator.step([generation], options=options).values()
+        except RunCancelled:
+            cancelled += 1
+        if generation.finished:
+            break
+    assert tokens == expected and cancelled > 5
+
+
+def test_a_generation_dropped_during_its_step_keeps_its_room_until_the_end(model):
+    generator, used = model.generator(), []
+    generation = generator.add(prompt_of(10), GenerateOptions(max_tokens=5))
+
+    def drop():
+        generator.drop(generation)
+        used.append(generator.cache.used)
+
+    assert generator.step([generation], options=RunOptions(cancelled=drop)) == {}
+    assert set(used) == {PAGE_BYTES} and generator.cache.used == 0
+
+
+def test_a_stop_token_is_delivered_and_ends_the_generation(model):
+    generator = model.generator()
+    ids = [token.id for token in alone(generator, [5, 6], max_tokens=8)]
+    stopped = alone(generator, [5, 6], stop_tokens=[ids[3]])
+    assert [token.id for token in stopped] == ids[: ids.index(ids[3]) + 1]
+    assert stopped[-1].finish == "stop"
+
+
+def test_a_prompt_can_be_scored_without_generating(model):
+    generator = model.generator()
+    generation = generator.add(prompt_of(512), GenerateOptions(max_tokens=0, echo=True))
+    assert finish(generator, generation) == [[]]
+    assert [token.id for token in generation.echoed] == prompt_of(512)[1:]
+
+
+def test_logits_that_are_not_numbers_end_only_their_own_generation():
+    poison = """ids = Cast<to = 1>(input_ids)
+        nan_at_zero = Div(ids, ids)
+        factor = Unsqueeze(nan_at_zero, ints_m1)
+        x0 = Mul(words, factor)"""
+    edit = {"x0 = Identity(words)": "ints_m1 = Constant<value_ints = [-1]>()\n" + poison}
+    generator = load(Decoder("genai", edit=edit).model).generator()
+    options = GenerateOptions(max_tokens=3, logprobs=0, logit_bias={0: -100})
+    (failed,), fine = finish(generator, *(generator.add(p, options) for p in ([5, 0, 5], [5, 6])))
+    assert isinstance(failed, EngineError) and "nan" in str(failed)
+    assert finish(generator, generator.add([5, 6], options)) == [fine]
+
+
+BAD_REQUESTS = {
+    "the prompt is empty": ([], {}),
+    "holds the token id 320, but the model's ids are from 0 to 319": ([1, VOCABULARY], {}),
+    "holds the token id -1": ([-1], {}),
+    "flat list of token ids": ([[1, 2]], {}),
+    "must be a flat list": ("text", {}),
+    "has 512 tokens, but the context holds 512": ([1] * 512, {}),
+    "has 500 tokens and 13 more .* holds 512": ([1] * 500, {"max_tokens": 13}),
+    "max_tokens must be at least 0": ([1], {"max_tokens": -1}),
+    "temperature must be a number from 0": ([1], {"temperature": float("nan")}),
+    "top_p must be a number from 0 to 1": ([1], {"top_p": 1.5}),
+    "top_k must be a whole number": ([1], {"top_k": 0.5}),
+    "repetition_penalty must be": ([1], {"repetition_penalty": 0}),
+    "an id in logit_bias must be from 0 to 319": ([1], {"logit_bias": {320: 1}}),
+}
+
+
+@pytest.mark.parametrize(("message", "bad"), BAD_REQUESTS.items(), ids=list(BAD_REQUESTS))
+def test_a_bad_request_is_refused_with_its_cause(model, message, bad):
+    with pytest.raises(InputError, match=message):
+        next(model.generate(bad[0], **bad[1]))
+
+
+def test_threads_may_generate_from_one_model(model):
+    expected = [list(model.generate(prompt_of(20, seed), max_tokens=30)) for seed in range(4)]
+    results = {}
+
+    def work(seed):
+        results[seed] = list(model.generate(prompt_of(20, seed), max_tokens=30))
+
+    threads = [threading.Thread(target=work, args=[seed]) for seed in range(4)]
+    for thread in threads:
+        thread.start()
+    for thread in threads:
+        thread.join()
+    assert [results[seed] for seed in range(4)] == expected
+
+
+def test_abandoned_iterators_give_their_room_back(model):
+    assert len({next(model.generate([5])) for _ in range(300)}) == 1
+
+
+def test_a_generator_outlives_its_model_and_needs_no_collector():
+    model = load(Decoder("genai").model)
+    generator = model.generator()
+    model.close()
+    assert len(alone(generator, [5], max_tokens=4)) == 4
+    pool = weakref.ref(generator._decoder._cache.pool.base)
+    gc.disable()
+    try:
+        del generator
+        assert pool() is None
+    finally:
+        gc.enable()
