@@ -26,6 +26,7 @@ from tenserve_engine.inspection.nodes import NodeInfo, Nodes
 from tenserve_engine.model import Description, Model, describe, load
 from tenserve_engine.runtime.options import Estimate as Estimate
 from tenserve_engine.runtime.options import NanOrigin, NodeTime, RunOptions, RunResult
+from tenserve_engine.signature.packing import Packing as Packing
 from tenserve_engine.signature.specs import ValueSpec
 from tenserve_engine.storage.residency import Memory as Memory
 from tenserve_engine.units import parse_size as parse_size

@@ -22,10 +22,12 @@ from tenserve_engine.inspection.metadata import Metadata
 from tenserve_engine.inspection.nodes import Nodes, Reporter
 from tenserve_engine.ir import Array, Graph
 from tenserve_engine.ops.validation import resolve_operators
+from tenserve_engine.packer import run_many
 from tenserve_engine.runner import Runner
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
 from tenserve_engine.signature.binding import frontier
 from tenserve_engine.signature.names import declared_spec
+from tenserve_engine.signature.packing import Packing
 from tenserve_engine.signature.specs import ValueSpec
 from tenserve_engine.storage.cache import Cache
 from tenserve_engine.storage.residency import Memory
@@ -94,6 +96,14 @@ class Model:
         runner = self._runner
         return prove_batching(runner.source.graph, runner.operators)
 
+    @cached_property
+    def packing(self) -> Packing:
+        """Whether `run_many` can give requests of unequal length one pass, and why.
+
+        Finding out takes about as long as optimizing the model.
+        """
+        return self._runner.packing
+
     def spec(self, name: str) -> ValueSpec:
         """The type of any value or constant that `run` can return."""
         names = self._runner.names
@@ -112,10 +122,15 @@ class Model:
         runner = self._runner
         return example_inputs(runner.catalog, self.inputs, dims or {})
 
-    def prepare(self) -> None:
-        """Optimize, compile and pack now, not on the first run."""
+    def prepare(self, *, packed: bool = False) -> None:
+        """Optimize, compile and pack weights now, not on the first run.
+
+        With `packed`, do so for `run_many` too.
+        """
         runner = self._runner
         runner.program(runner.whole)
+        if packed and runner.packing.packs:
+            runner.program(runner.packed)
 
     def run(
         self,
@@ -159,6 +174,20 @@ class Model:
     @cached_property
     def _shared_generator(self) -> Generator:
         return self.generator()
+
+    def run_many(
+        self,
+        requests: Sequence[Mapping[str, Any]],
+        *,
+        outputs: Sequence[str] | None = None,
+        options: RunOptions | None = None,
+    ) -> list[RunResult]:
+        """What `run` returns for each request, from one pass with no padding if the model packs.
+
+        Requests may differ in their rows and lengths. Those that cannot share a pass run one by
+        one. If any fails, the call raises. A pass has one memory limit, and one profile.
+        """
+        return run_many(self._runner, requests, outputs, options or RunOptions())
 
     def estimate(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None

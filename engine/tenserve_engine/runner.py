@@ -3,12 +3,17 @@
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from tenserve_engine.compile.pipeline import CompileOptions, compile_program, prune_program
+from tenserve_engine.compile.pipeline import (
+    CompileOptions,
+    compile_program,
+    prove_packing,
+    prune_program,
+)
 from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Node, Source, Value
 from tenserve_engine.ir.sizes import Ints
@@ -20,6 +25,7 @@ from tenserve_engine.signature.admit import admit, admitter
 from tenserve_engine.signature.binding import Binding, bind_names, stand_ins
 from tenserve_engine.signature.catalog import Catalog
 from tenserve_engine.signature.names import Names
+from tenserve_engine.signature.packing import Packing
 from tenserve_engine.storage.residency import Memory, memory_of
 
 _MOST_PROGRAMS = 8
@@ -47,6 +53,8 @@ class BoundCall:
     """For each of the program's inputs: the caller's name for it, and what admits its value."""
     reordered: tuple[str, ...]
     """The outputs in the caller's order, if that is not the program's."""
+    is_whole: bool
+    """It gives only the model's own inputs, and wants only its outputs."""
 
 
 class Runner:
@@ -63,6 +71,7 @@ class Runner:
         self.bind_names = lru_cache(_MOST_BINDINGS)(partial(bind_names, self.names))
         graph = source.graph
         self.whole = ProgramKey(tuple(graph.inputs), tuple(dict.fromkeys(graph.outputs)), options)
+        self.packed = self.whole._replace(options=replace(options, packed=True))
         self._programs: dict[ProgramKey, Program] = {}
         self._prune = lru_cache(_MOST_PRUNED_PROGRAMS)(prune_program)
         self._calls: dict[tuple[Any, ...], BoundCall] = {}
@@ -80,6 +89,16 @@ class Runner:
                     twin.type = self.source.defaults.get(value) or value.type
                 self._programs[key] = compile_program(graph, self.operators, key.options)
             return self._programs[key]
+
+    @cached_property
+    def packing(self) -> Packing:
+        graph = self.source.graph.extract(self.whole.inputs, self.whole.outputs)
+        return prove_packing(graph, self.operators, self.options)
+
+    def packed_program(self, outputs: tuple[str, ...]) -> Program:
+        """The program that serves several requests at once, for some of the model's outputs."""
+        program = self.program(self.packed)
+        return program if outputs == program.output_names else self._prune(program, outputs)
 
     def planned_steps(self) -> Iterator[Step]:
         """The steps of an ordinary run, those of subgraphs included."""
@@ -138,7 +157,8 @@ class Runner:
             value: admitter(spec, inputs.get(value.name)) for value, spec in binding.given.items()
         }
         ordered = tuple((value.name, admitters[value]) for value in key.inputs)
-        return BoundCall(program, program.plan_for(shapes), ordered, binding.reordered)
+        plan = program.plan_for(shapes)
+        return BoundCall(program, plan, ordered, binding.reordered, key == self.whole)
 
     def _key_for(self, binding: Binding, unfused: bool) -> ProgramKey:
         options = replace(self.options, optimize=False, kernels=False) if unfused else self.options

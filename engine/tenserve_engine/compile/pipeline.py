@@ -9,14 +9,21 @@ from tenserve_engine import passes
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
 from tenserve_engine.compile.blocks import pruned
 from tenserve_engine.compile.planner import Planner
-from tenserve_engine.compile.workload import is_worth_compiling, most_serial_elements
+from tenserve_engine.compile.workload import is_worth_compiling, most_serial_elements, weight_uses
 from tenserve_engine.decline import Decline
 from tenserve_engine.errors import OutOfMemory
-from tenserve_engine.ir import Graph, Node
+from tenserve_engine.ir import Expr, Graph, Node
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
+from tenserve_engine.passes.packing import Extent, pack
 from tenserve_engine.runtime.program import Program
-from tenserve_engine.signature.shared_dims import assume_equal, shared_dims
+from tenserve_engine.signature.packing import Measure, Packing
+from tenserve_engine.signature.shared_dims import (
+    SharedDim,
+    assume_equal,
+    likely_shared_dims,
+    shared_dims,
+)
 from tenserve_engine.storage.cache import Cache
 
 _log = logging.getLogger(__name__)
@@ -33,6 +40,8 @@ class CompileOptions:
     """Use compiled kernels always, never, or (None) if the graph is big enough to gain."""
     share_dims: bool = True
     """Optimize as if dimensions of one name were equal. `Program.accepts` checks that they are."""
+    packed: bool = False
+    """Build the program that serves several requests at once, for a graph that packs."""
 
 
 def compile_program(graph: Graph, operators: Registry, options: CompileOptions) -> Program:
@@ -48,6 +57,24 @@ def compile_program(graph: Graph, operators: Registry, options: CompileOptions) 
         graph.unlink()
 
 
+def prove_packing(graph: Graph, operators: Registry, options: CompileOptions) -> Packing:
+    """Whether a program of this graph can be `packed`. The graph is used up."""
+    if not any(isinstance(size, Expr) for value in graph.inputs for size in value.shape or ()):
+        return Packing(False, "no input has a dimension of open size")
+    try:
+        shared = _optimize(graph, operators, replace(options, packed=True))
+        inputs, extent = graph.inputs, _pack(graph, operators)
+    except MemoryError:
+        raise OutOfMemory("there is not enough memory to prepare the model") from None
+    finally:
+        graph.unlink()
+    if isinstance(extent, Decline):
+        return Packing(False, extent.reason)
+    measure = Measure(inputs, extent, lambda shapes: all(dim.holds(shapes) for dim in shared))
+    reason = "its weights are applied to each token alone, so all requests can share them"
+    return Packing(True, reason, measure.token_axes, measure)
+
+
 def prune_program(program: Program, outputs: Sequence[str]) -> Program:
     """A program that computes only these of the outputs. It is quick, and shares all weights."""
     positions = [program.output_names.index(name) for name in outputs]
@@ -59,16 +86,11 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
     output_names = tuple(value.name for value in graph.outputs)
     serial_elements = most_serial_elements(graph, operators)
     no_kernels = _why_no_kernels(graph, operators, options)
-    shared = shared_dims(graph.inputs)
-    assumes_shared = options.optimize and options.share_dims
-
-    free_input_dimensions(graph)
-    if assumes_shared:
-        assume_equal(shared, graph.inputs)
-    if options.optimize:
-        passes.optimize(graph, operators, options.cache)
-    else:
-        infer_shapes(graph, operators)
+    shared = _optimize(graph, operators, options)
+    if options.packed:
+        # Its inputs are lists, whose items `Packing` has checked and whose sizes no plan sees.
+        shared, serial_elements = (), 0
+        _pack(graph, operators)
     if no_kernels is None:
         passes.lower(graph, operators)
 
@@ -79,13 +101,30 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
         input_names=input_names,
         output_names=output_names,
         shared_dims=shared,
-        assumes_shared_dims=assumes_shared,
+        assumes_shared_dims=options.optimize and options.share_dims,
         threads=options.threads,
         serial_elements=serial_elements,
         needs_blas=planner.needs_blas,
         operators=operators,
         cache=options.cache,
     )
+
+
+def _optimize(graph: Graph, operators: Registry, options: CompileOptions) -> tuple[SharedDim, ...]:
+    """Rewrite the graph, or only infer its types. Returns the dimensions that its inputs share."""
+    shared = (likely_shared_dims if options.packed else shared_dims)(graph.inputs)
+    free_input_dimensions(graph)
+    if options.packed or (options.optimize and options.share_dims):
+        assume_equal(shared, graph.inputs)
+    if options.optimize:
+        passes.optimize(graph, operators, options.cache)
+    else:
+        infer_shapes(graph, operators)
+    return shared
+
+
+def _pack(graph: Graph, operators: Registry) -> Extent | Decline:
+    return pack(graph, operators, partial(weight_uses, operators=operators))
 
 
 def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) -> Decline | None:

@@ -7,6 +7,7 @@ import numpy as np
 
 from tenserve_engine.ir import Graph
 from tenserve_engine.ops import Registry
+from tenserve_engine.ops.registry import FUSED
 from tenserve_engine.passes import (
     activations,
     attention,
@@ -22,7 +23,7 @@ from tenserve_engine.passes import (
 from tenserve_engine.passes.folding import Folding
 from tenserve_engine.passes.patterns import kind_of
 from tenserve_engine.passes.rewriter import Editor, Rule, settle_captures
-from tenserve_engine.passes.simplify import simplifications
+from tenserve_engine.passes.simplify import Sharing, simplifications
 from tenserve_engine.storage.cache import Cache
 
 
@@ -48,6 +49,9 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
         simplify()
     # Large patterns come first, before smaller ones take their parts.
     _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
+    # Each layer's attention has just been given a mask of its own, and most are the same.
+    if any(kind_of(node) == (FUSED, "Attention") for node in graph.all_nodes()):
+        _sweep(graph, operators, lambda _: [Rule(None, Sharing())])
     _apply(bags.RULES, graph, operators)
     _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Node
 from tenserve_engine.ir.dtypes import is_float
+from tenserve_engine.ops.fused.packed import PACKING_OPERATORS
 from tenserve_engine.runtime.options import NanOrigin, NodeTime, RunOptions, RunResult
 from tenserve_engine.runtime.steps import Step
 
@@ -51,9 +52,10 @@ class Profiler:
 
     def _entry(self, step: Step, seconds: float) -> NodeTime:
         origins = step.node.origins
+        stands_for_itself = len(origins) > 1 or step.node.op_type in PACKING_OPERATORS
         return NodeTime(
             name=origins[0].name or origins[0].outputs[0].name,
-            op_type=step.node.op_type if len(origins) > 1 else origins[0].op_type,
+            op_type=step.node.op_type if stands_for_itself else origins[0].op_type,
             seconds=seconds,
             node_ids=tuple(map(self._node_id, origins)),
             kernel=step.kernel,

@@ -36,6 +36,18 @@ def shared_dims(inputs: Sequence[Value]) -> tuple[SharedDim, ...]:
     return tuple(SharedDim(str(dim), tuple(axes)) for dim, axes in places.items() if len(axes) > 1)
 
 
+def likely_shared_dims(inputs: Sequence[Value]) -> tuple[SharedDim, ...]:
+    """Where no name is shared, as some converters leave it: open sizes on the same axis."""
+    if shared := shared_dims(inputs):
+        return shared
+    places = defaultdict(list)
+    for position, value in enumerate(inputs):
+        for axis, dim in enumerate(value.shape or ()):
+            if isinstance(dim, Expr):
+                places[axis].append((position, axis))
+    return tuple(SharedDim("?", tuple(axes)) for axes in places.values() if len(axes) > 1)
+
+
 def assume_equal(shared: Sequence[SharedDim], inputs: Sequence[Value]) -> None:
     """Give the axes of each shared dimension one symbol."""
     shapes = [list(value.shape or ()) for value in inputs]

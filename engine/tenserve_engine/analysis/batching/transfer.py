@@ -31,7 +31,7 @@ _SIZE_INPUT = {
 }
 
 # These take a fixed input of size 1 beside a single row, but do not stretch it over more.
-_NEVER_BROADCAST = frozenset({"Concat", "GRU", "GatherElements", "GridSample", "LSTM", "RNN"})
+NEVER_BROADCAST = frozenset({"Concat", "GRU", "GatherElements", "GridSample", "LSTM", "RNN"})
 
 # tf2onnx writes this for "to the end".
 _MORE_THAN_ANY_BATCH = 10**9
@@ -129,7 +129,7 @@ class Transfer:
 
     def _check_shared_inputs(self, index: int, batch_axis: int) -> None:
         """An input that is walked together with the rows must look the same to each of them."""
-        stretches = self.operator.name not in _NEVER_BROADCAST
+        stretches = self.operator.name not in NEVER_BROADCAST
         for position in self.site.given:
             if isinstance(self.roles[position], Shared):
                 value = self.site.value(position)

@@ -20,6 +20,11 @@ from tenserve_engine.ops.registry import FUSED, Body, PartialShape, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
 
+PACKING_OPERATORS = frozenset(
+    {"DynamicQuantizeSpans", "ForEachRequest", "PackedAttention", "RequestSpans"}
+    | {"PackRequests", "UnpackRequests"}
+)
+
 # Python's cost a request matters only beside small values, so only those are remembered.
 _LARGEST_REMEMBERED_BYTES = 2**17
 _MOST_REMEMBERED_BYTES = 2**24
@@ -53,7 +58,7 @@ class Axes(NamedTuple):
         return tuple(sized)
 
 
-@op("Pack", domain=FUSED)
+@op("PackRequests", domain=FUSED)
 def pack(items: list[Array], sizes: Array, /, *, axes: Axes) -> Array:
     """The requests' values, row after row on one axis. Size 1 on a named axis is broadcast."""
     named, parts = axes.named, []
@@ -83,7 +88,7 @@ def _merged(item: Array, named: tuple[int, ...]) -> Array:
     return np.moveaxis(flat, ends, named)
 
 
-@op("Unpack", domain=FUSED)
+@op("UnpackRequests", domain=FUSED)
 def unpack(packed: Array, sizes: Array, /, *, axes: Axes) -> list[Array]:
     """Each request's part of a value of each row or token, as a view."""
     *others, axis = named = axes.named
