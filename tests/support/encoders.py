@@ -97,7 +97,8 @@ def _dense(x, y, weight, quantized):
 
 def _attention(form, mask, n):
     if form == "vendor":
-        return f"""mixed{n} = com.microsoft.MultiHeadAttention<num_heads = {HEADS}>(
+        attributes = f"num_heads = {HEADS}, unidirectional = {int(mask == 'causal')}"
+        return f"""mixed{n} = com.microsoft.MultiHeadAttention<{attributes}>(
             q{n}, k{n}, v{n}, "", narrow_mask)\n"""
     if form == "standard":
         return f"""mixed{n} = Attention<q_num_heads = {HEADS}, kv_num_heads = {HEADS}>(

@@ -17,6 +17,7 @@ FORMS = {
     "causal": {"mask": "causal", "head": "tagger"},
     "unmasked": {"mask": "none"},
     "fused": {"attention": "vendor", "head": "classifier"},
+    "fused-causal": {"attention": "vendor", "mask": "causal"},
     "standard": {"attention": "standard", "mask": "expanded", "head": "mean"},
     "unfused": {"attention": "capped", "head": "tagger"},
     "one-row": {"rows": 1, "mask": "relative", "head": "mean"},

@@ -3,12 +3,24 @@
 from dataclasses import dataclass
 
 from tenserve_engine.device.routine import Job, Region, Routine, optional
+from tenserve_engine.device.target import TILE_ROWS
 from tenserve_engine.ir.dtypes import FLOAT32, INT64
+
+LEAST_TASK_QUERIES = 48
+"""Each task packs its head's keys and values again, so it needs queries enough to repay that."""
+MOST_BLOCK_QUERIES = 8 * TILE_ROWS
+"""The most queries whose scores are held at once."""
+SCORE_PADDING = 16
+"""An odd number of cache lines keeps rows of scores out of each other's cache sets."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class AttentionJob(Job):
-    """Attention for a batch. A task is a range of the queries of one head."""
+    """Attention for a batch. A task is a range of the queries of one head.
+
+    In a packed pass the batch has one item, whose tokens the `sequences` operand divides. The job
+    is then the same for any lengths with one sum.
+    """
 
     heads: int
     queries: int
@@ -17,7 +29,6 @@ class AttentionJob(Job):
     value_depth: int
     heads_per_key: int
     task_queries: int
-    block_queries: int
     scale: float
     zero_undefined: int
     """Whether a query that sees no key gives zeros rather than NaN."""
@@ -25,11 +36,12 @@ class AttentionJob(Job):
     """A mask value below this replaces the attention score, even a NaN one."""
     causal_offset: int
     """Query i sees the keys up to `i + causal_offset`."""
-    score_stride: int
+    mask_by_pair: int
+    """Whether a packed mask has a term for each query and key of a sequence, or for each key."""
     packed_keys: Region
     packed_values: Region
     scores: Region
-    """A row of `score_stride` elements for each query of a block."""
+    """A row for each query of a block."""
     table: Region
     totals: Region
     """The sum of each row's softmax weights."""
@@ -39,6 +51,7 @@ ATTEND = Routine(
     "kernels.attention.native.attend",
     AttentionJob,
     strides=INT64,
+    sequences=optional(INT64),
     queries=FLOAT32,
     keys=FLOAT32,
     values=FLOAT32,

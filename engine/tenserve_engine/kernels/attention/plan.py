@@ -11,18 +11,23 @@ from tenserve_engine.device.routine import JOBS_KEPT, POINTER, Region
 from tenserve_engine.device.target import PANEL, TILE_ROWS
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
-from tenserve_engine.kernels.attention.job import ATTEND, AttentionJob
+from tenserve_engine.kernels.attention.job import (
+    ATTEND,
+    LEAST_TASK_QUERIES,
+    MOST_BLOCK_QUERIES,
+    SCORE_PADDING,
+    AttentionJob,
+)
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.elementwise.copies import Copier
-from tenserve_engine.kernels.partition import CACHED_ELEMENTS, even_share, wanted_tasks
+from tenserve_engine.kernels.partition import even_share, wanted_tasks
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.kernels.strides import Layout, layout_of, steps_over
 from tenserve_engine.ops.registry import FUSED
 
-# Each task packs its head's keys and values again, so it needs queries enough to repay that.
-_LEAST_TASK_QUERIES = 48
 _SOFTMAX_COST = 32
-_CACHE_LINE = 16
+# A packed job does not know its sequences' lengths, and reckons its cost with this one.
+_USUAL_LENGTH = 128
 
 
 class AttentionOptions(NamedTuple):
@@ -33,6 +38,8 @@ class AttentionOptions(NamedTuple):
     group: int
     zero_undefined: bool = False
     hiding: float = -math.inf
+    by_pair: bool = False
+    """In a packed pass, the mask has a term for each query and key of a sequence."""
 
 
 class AttentionKernel:
@@ -49,16 +56,21 @@ class AttentionKernel:
         keys: Array,
         values: Array,
         mask: Array | None = None,
+        sequences: Array | None = None,
     ) -> Array | None:
-        """The result, or None for shapes that the kernel does not take."""
+        """The result, or None for shapes that the kernel does not take.
+
+        With `sequences`, the operands are those of `PackedAttention`.
+        """
         query = self._copier.with_adjacent_columns(launcher, query)
         operands = [query, keys, values]
         if mask is not None:
-            if mask.shape[-1:] != keys.shape[-1:]:
+            if sequences is None and mask.shape[-1:] != keys.shape[-1:]:
                 launcher.sync()
                 mask = mask + np.zeros(keys.shape[-1], np.float32)
             operands.append(mask := self._copier.with_adjacent_columns(launcher, mask))
-        plan = _plan(launcher.threads, options, *map(layout_of, operands))
+        tokens = None if sequences is None else len(sequences)
+        plan = _plan(launcher.threads, options, tokens, *map(layout_of, operands))
         if plan is None:
             return None
         shape, job, strides = plan
@@ -67,6 +79,7 @@ class AttentionKernel:
             self._code,
             job,
             strides=strides,
+            sequences=sequences,
             queries=query,
             keys=keys,
             values=values,
@@ -79,10 +92,27 @@ class AttentionKernel:
 @kernel("Attention", domain=FUSED)
 def fused(site: KernelSite) -> Kernel:
     attention, fallback = AttentionKernel(site), site.fallback
-    options = AttentionOptions(*(site[name] for name in AttentionOptions._fields))
+    options = AttentionOptions(**site.attributes)
 
     def attend(launcher: Launcher, *operands: Array) -> Array:
         out = attention.attend(launcher, options, *operands)
+        if out is None:
+            return fallback(launcher, "the operands are empty or broadcast unusually", *operands)
+        return out
+
+    return Kernel(attend, site.node.inputs)
+
+
+@kernel("PackedAttention", domain=FUSED, float32=(0, 1, 2, 4))
+def packed(site: KernelSite) -> Kernel:
+    """`sequences` is trusted, as only the engine makes it."""
+    attention, fallback = AttentionKernel(site), site.fallback
+    options = AttentionOptions(**site.attributes)
+
+    def attend(launcher: Launcher, *operands: Array) -> Array:
+        query, keys, values, sequences = operands[:4]
+        mask = operands[4] if len(operands) > 4 else None
+        out = attention.attend(launcher, options, query, keys, values, mask, sequences)
         if out is None:
             return fallback(launcher, "the operands are empty or broadcast unusually", *operands)
         return out
@@ -102,9 +132,9 @@ def _with_heads(layout: Layout, rank: int) -> Layout:
 
 @lru_cache(maxsize=JOBS_KEPT)
 def _plan(
-    threads: int, options: AttentionOptions, *operands: Layout
+    threads: int, options: AttentionOptions, packed_tokens: int | None, *operands: Layout
 ) -> tuple[Ints, AttentionJob, Array] | None:
-    scale, causal, group, zero_undefined, hiding = options
+    scale, causal, group, zero_undefined, hiding, by_pair = options
     rank = len(operands[0][0])
     if rank not in (3, 4) or any(not 0 < len(shape) <= rank or 0 in shape for shape, _ in operands):
         return None
@@ -117,6 +147,10 @@ def _plan(
         (batch, heads // group, keys, value_depth),
         (batch, heads, queries, keys),
     ]
+    if packed_tokens is not None:
+        if (batch, queries, keys) != (1, packed_tokens, packed_tokens):
+            return None
+        expected[3] = 1, heads, 1, layouts[-1][0][3] if by_pair else keys
     for index, ((shape, _), wanted) in enumerate(zip(layouts, expected, strict=False)):
         may_broadcast = 3 if index == 3 else 2 if group == 1 else 1
         fits = all(own in (1, size) for own, size in zip(shape, wanted, strict=True))
@@ -127,16 +161,13 @@ def _plan(
     strides = np.array([steps_over(layout[0], layout) for layout in layouts] + [(0,) * 4], np.int64)
     strides[1, 2:] = strides[1, :1:-1]
 
-    cost = batch * heads * max(queries, 8) * keys * (depth + value_depth + _SOFTMAX_COST)
+    seen = keys if packed_tokens is None else min(keys, _USUAL_LENGTH)
+    cost = batch * heads * max(queries, 8) * seen * (depth + value_depth + _SOFTMAX_COST)
     parts = ceil_divide(wanted_tasks(cost, threads), batch * heads)
     task_queries = even_share(
-        queries, max(_LEAST_TASK_QUERIES, ceil_divide(queries, parts)), TILE_ROWS
+        queries, max(LEAST_TASK_QUERIES, ceil_divide(queries, parts)), TILE_ROWS
     )
-    most = min(max(CACHED_ELEMENTS // keys, 4 * TILE_ROWS), 8 * TILE_ROWS)
-    block_queries = even_share(task_queries, most, TILE_ROWS)
-    padded_keys = round_up(keys, PANEL)
-    # An odd number of cache lines keeps rows of scores out of each other's cache sets.
-    score_stride = padded_keys | _CACHE_LINE
+    block_queries, padded_keys = min(queries, MOST_BLOCK_QUERIES), round_up(keys, PANEL)
     job = AttentionJob(
         tasks=batch * heads * ceil_divide(queries, task_queries),
         cost=cost,
@@ -147,15 +178,14 @@ def _plan(
         value_depth=value_depth,
         heads_per_key=group,
         task_queries=task_queries,
-        block_queries=block_queries,
         scale=scale,
         mask_threshold=hiding,
         zero_undefined=zero_undefined,
         causal_offset=keys - queries if causal else keys,
-        score_stride=score_stride,
+        mask_by_pair=by_pair,
         packed_keys=Region(padded_keys * depth),
         packed_values=Region(keys * round_up(value_depth, PANEL)),
-        scores=Region(block_queries * score_stride),
+        scores=Region(block_queries * (padded_keys | SCORE_PADDING)),
         table=Region(block_queries, POINTER),
         totals=Region(block_queries),
     )

@@ -145,7 +145,8 @@ class Classifier:
             _shape_of(x)[0] not in (1, self._extent.rows) for x in (query, keys, values)
         ):
             raise Mixes
-        inputs, attributes = [query, keys, values, self._tables.sequences], dict(node.attributes)
+        inputs = [query, keys, values, self._tables.sequences]
+        attributes = self._operators[node].defaults | node.attributes
         axes.append(None)
         if mask:
             if mask.rank != 4 or mask in self._shared or mask.constant is not None:
