@@ -75,7 +75,7 @@ class Model:
 
     @cached_property
     def outputs(self) -> tuple[ValueSpec, ...]:
-        """The outputs, as the file declares them, completed by analysis where it says nothing."""
+        """The outputs, as the file declares them, completed and corrected by analysis."""
         runner = self._runner
         return tuple(map(runner.names.spec, runner.whole.outputs))
 

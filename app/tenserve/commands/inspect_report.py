@@ -1,7 +1,8 @@
 """The report of `tenserve inspect`. The tables are drawn from what `--json` prints."""
 
 import shlex
-from collections.abc import Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 from urllib.parse import quote, urlencode
 
@@ -21,6 +22,7 @@ from tenserve_engine import Description, InputError, LoadError, Model, describe,
 _SERVER = "http://127.0.0.1:8000"
 _MAX_INLINE_ELEMENTS = 256
 _MAX_TEXT_LENGTH = 200
+_MAX_LISTED_NODES = 6
 
 
 def build_report(file: ModelFile, *, dims: Mapping[str, int], with_nodes: bool) -> dict[str, Any]:
@@ -85,9 +87,11 @@ def print_report(report: Mapping[str, Any], argument: str) -> None:
     print_table(
         "Nodes",
         map(_node_row, operators),
-        header=["id", "name", "operator", "in a run", "outputs"],
+        header=["id", "name", "operator", "in a run", "kernel", "outputs"],
         numeric=[0],
     )
+    print_table("Why no kernel runs", _reason_rows(operators, "no_kernel_reason"))
+    print_table("Fusions that were declined", _reason_rows(operators, "declined_fusions"))
     print_table("Unsupported operators", ([name] for name in report["unsupported_operators"]))
     if batching := report["batching"]:
         print_heading(f"Batching: {'safe' if batching['safe'] else 'off'}")
@@ -120,7 +124,22 @@ def _signature_row(spec: Mapping[str, Any]) -> tuple[str, str]:
 def _node_row(node: Mapping[str, Any]) -> tuple[str, ...]:
     fate = f"fused into {node['fused_into']['op_type']}" if node["fused_into"] else node["fate"]
     outputs = ", ".join(f"{link['name']}: {link['summary']}" for link in node["outputs"])
-    return str(node["id"]), node["name"], node["op_type"], fate, outputs
+    return str(node["id"]), node["name"], node["op_type"], fate, node["kernel"] or "", outputs
+
+
+def _reason_rows(operators: Sequence[Mapping[str, Any]], field: str) -> Iterator[tuple[str, str]]:
+    """Each reason once, beside the operators that it is given for."""
+    nodes_by_reason = defaultdict(list)
+    for node in operators:
+        reasons = node[field] or []
+        for reason in [reasons] if isinstance(reasons, str) else reasons:
+            nodes_by_reason[reason].append(f"{node['op_type']} {node['id']}")
+    for reason, nodes in nodes_by_reason.items():
+        rest = len(nodes) - _MAX_LISTED_NODES
+        yield (
+            reason,
+            ", ".join(nodes[:_MAX_LISTED_NODES]) + (f" and {rest} more" if rest > 0 else ""),
+        )
 
 
 def _shortened(text: str) -> str:

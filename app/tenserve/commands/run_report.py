@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
@@ -89,19 +89,28 @@ def _print_profile(steps: Sequence[NodeTime]) -> None:
         ]
         print_table(title, cells, header=[*header, "time", "share", ""], numeric=[2, 3])
 
-    by_operator = defaultdict(list)
-    for step in steps:
-        by_operator[step.op_type].append(step.seconds)
-    print_times(
-        f"Time by operator ({spell_seconds(total)} in all)",
-        ["operator", "steps"],
-        [(op_type, str(len(times)), sum(times)) for op_type, times in by_operator.items()],
-    )
+    def print_totals(title: str, header: str, key: Callable[[NodeTime], str]) -> None:
+        groups = defaultdict(list)
+        for step in steps:
+            groups[key(step)].append(step.seconds)
+        rows = [(name, str(len(times)), sum(times)) for name, times in groups.items()]
+        print_times(title, [header, "steps"], rows)
+
+    print_totals(f"Time by operator ({spell_seconds(total)} in all)", "operator", _operator_of)
+    print_totals("Time by kernel", "kernel, or why none ran", _kernel_of)
     print_times(
         "Time by node",
         ["node", "operator"],
         [(_label(step), step.op_type, step.seconds) for step in steps],
     )
+
+
+def _operator_of(step: NodeTime) -> str:
+    return step.op_type
+
+
+def _kernel_of(step: NodeTime) -> str:
+    return step.kernel or f"none: {step.no_kernel_reason}"
 
 
 def _label(step: NodeTime) -> str:

@@ -12,7 +12,7 @@ from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Graph, Node, TensorType, Value, ValueType, dtypes
 from tenserve_engine.runtime.steps import Step
 from tenserve_engine.signature.catalog import Catalog
-from tenserve_engine.signature.specs import ValueSpec, completed, spec_of
+from tenserve_engine.signature.specs import ValueSpec, completed, spec_of, unrefuted
 
 Kind: TypeAlias = Literal["operator", "value", "constant"]
 Fate: TypeAlias = Literal["runs", "fused", "folded", "unused"]
@@ -210,8 +210,8 @@ class Reporter:
         return NodeLink(self.catalog.id_of(entry), _kind_of(entry), entry.name, summary)
 
     def _spec(self, value: Value) -> ValueSpec:
-        analysed = spec_of(value.name, self.catalog.type_of(value))
-        return completed(analysed, spec_of(value.name, value.type))
+        inferred, declared = self.catalog.type_of(value), spec_of(value.name, value.type)
+        return completed(spec_of(value.name, inferred), unrefuted(declared, inferred))
 
     @cached_property
     def _steps(self) -> dict[Node, Step]:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
 from tenserve_engine.passes.queries import integers, is_float32, number, producer_of
@@ -50,18 +51,22 @@ def fuse_attention(
     edit: Editor, scores: Value, softmax: Value, values: Value, fallback: Value | None = None
 ) -> Replacement:
     rank = scores.rank
-    if rank not in (3, 4) or edit.attributes(softmax)["axis"] not in (-1, rank - 1):
-        return None
+    if rank not in (3, 4):
+        return Decline("attention needs scores that are known to have rank 3 or 4")
+    if edit.attributes(softmax)["axis"] not in (-1, rank - 1):
+        return Decline("attention needs a Softmax over the last axis")
     found = _scaled_product(edit, scores, _MOST_MASKS)
-    if found is None or (fallback and number(fallback, softmax) != 0):
-        return None
+    if found is None:
+        return Decline("attention needs scores that are a private product, only scaled and masked")
+    if fallback and number(fallback, softmax) != 0:
+        return Decline("attention can replace a NaN weight only by 0")
     query, query_scale = _unscaled(edit, found.query)
     keys, key_scale = _unscaled(edit, found.keys)
     mask = _one_mask(edit, found.maskings)
     if not is_float32(query, keys, values, mask):
-        return None
+        return Decline("attention needs float32 operands")
     if min(x.rank or 0 for x in (query, keys, values)) < 2:
-        return None
+        return Decline("attention needs queries, keys and values of a known rank of 2 or more")
     keys, values, group = _ungrouped(edit, query, keys, values)
     selects = any(masking.selects for masking in found.maskings)
     return edit.fuse(

@@ -1,5 +1,6 @@
 """torch writes an EmbeddingBag as a Loop with one iteration for each bag."""
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, ops
 from tenserve_engine.passes.queries import input_of, is_float32, listed, producer_of
@@ -43,6 +44,7 @@ def fuse_embedding_bag(edit: Editor, count: Value) -> Replacement:
             y = edit.fuse("EmbeddingBag", *inputs, reduction=reduction)
             producer_of(y).origins += tuple(x for node in body.nodes for x in node.origins)
             return y
+        return Decline("an embedding bag needs a float32 table and weights")
     return None
 
 

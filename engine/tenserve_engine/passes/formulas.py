@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Node, Value
 from tenserve_engine.ops.fused.formula import (
     MAX_INPUTS,
@@ -66,7 +67,7 @@ def clip_to_formula(edit: Editor, x: Value) -> Replacement:
         return None
     bounds = clip_bounds(edit, edit.result)
     if bounds is None:
-        return None
+        return Decline("a formula needs the bounds of a Clip to be constants")
     return _unary(edit, x, ("Clamp", {"low": bounds[0], "high": bounds[1]}))
 
 

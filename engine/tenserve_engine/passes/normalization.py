@@ -1,9 +1,12 @@
 """Finds LayerNorm, RMSNorm and GroupNorm, whole or spelled out, and makes each one node."""
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Value
 from tenserve_engine.passes.patterns import Pattern, fused, microsoft, ops
 from tenserve_engine.passes.queries import along_axis, input_of, is_float32, number, producer_of
 from tenserve_engine.passes.rewriter import Editor, Replacement, rule
+
+_NOT_BY_ROW = Decline("a norm needs float32, and a constant scale and bias along its last axis")
 
 
 def _mean(x: Pattern, name: str) -> Pattern:
@@ -37,14 +40,18 @@ def _normalized(
     mean: Value | None = None,
     power: Value | None = None,
     one: Value | None = None,
-) -> Value | None:
-    axis, offset = _reduced_axis(edit, variance), number(epsilon, x)
-    if axis is None or offset is None or not x.rank or not is_float32(x):
-        return None
-    if mean and _reduced_axis(edit, mean) != axis:
-        return None
+) -> Value | Decline | None:
     squares = power is None or (power.constant is not None and power.constant.tolist() in (2, [2]))
-    if not squares or (one and number(one, x) != 1):
+    if not squares:
+        return None
+    if not x.rank or not is_float32(x):
+        return Decline("a norm needs a float32 input of known rank")
+    axis, offset = _reduced_axis(edit, variance), number(epsilon, x)
+    if axis is None or (mean and _reduced_axis(edit, mean) != axis):
+        return Decline("a norm needs means that run over one and the same axis, and keep it")
+    if offset is None:
+        return Decline("a norm needs an epsilon that is one constant")
+    if one and number(one, x) != 1:
         return None
     if axis == x.rank - 1:
         return edit.fuse("Normalize", x, epsilon=offset, centered=mean is not None)
@@ -76,7 +83,7 @@ def _keras_layer_norm(x: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
 @rule(_keras_layer_norm)
 def keras_layer_norm(edit: Editor, scale: Value, bias: Value, **parts: Value) -> Replacement:
     rows = _normalized(edit, **parts)
-    return rows and _affine(edit, rows, scale, bias)
+    return _affine(edit, rows, scale, bias) if isinstance(rows, Value) else rows
 
 
 def _affine(edit: Editor, rows: Value, scale: Value, bias: Value | None) -> Value:
@@ -96,8 +103,10 @@ _skipping = microsoft.any_of("SkipLayerNormalization", "SkipSimplifiedLayerNorma
 def whole_norm(edit: Editor, x: Value, scale: Value) -> Replacement:
     result = edit.result
     attributes, bias = edit.attributes(result), input_of(result, 2)
-    if not x.rank or attributes["axis"] not in (-1, x.rank - 1) or not _fits_rows(x, scale, bias):
-        return None
+    if not x.rank or attributes["axis"] not in (-1, x.rank - 1):
+        return Decline("a norm must run over the last axis alone, of an input of known rank")
+    if not _fits_rows(x, scale, bias):
+        return _NOT_BY_ROW
     centered = edit.root.op_type == "LayerNormalization"
     rows = edit.fuse("Normalize", x, epsilon=attributes["epsilon"], centered=centered)
     return _affine(edit, rows, scale, bias)
@@ -109,7 +118,7 @@ def norm_with_skip(edit: Editor, x: Value, skip: Value, scale: Value) -> Replace
     bias = input_of(result, 3) if centered else None
     input_bias = input_of(result, 4 if centered else 3)
     if not _fits_rows(x, scale, bias, input_bias):
-        return None
+        return _NOT_BY_ROW
     total = edit.add("Add", edit.add("Add", x, input_bias) if input_bias else x, skip)
     rows = edit.fuse(
         "Normalize", total, epsilon=edit.attributes(result)["epsilon"], centered=centered
@@ -138,16 +147,18 @@ def spelled_group_norm(
 ) -> Replacement:
     """The reshapes around it would force channels-last memory to be copied there and back."""
     if not x.shape or x.shape != edit.result.shape or not is_float32(x, scale, bias):
-        return None
+        return Decline(
+            "a group norm needs float32, and its result reshaped back to the input's shape"
+        )
     if not grouped.shape or grouped.shape[0] != x.shape[0]:
         return None
     channels, groups = x.shape[1], grouped.shape[1]
     if not isinstance(channels, int) or not isinstance(groups, int) or channels % groups:
-        return None
+        return Decline("a group norm needs a fixed number of channels that its groups divide")
     parameters = []
     for parameter in scale, bias:
         if parameter.constant is None or parameter.shape != (groups,):
-            return None
+            return Decline("a group norm needs a constant scale and bias for each group")
         parameters.append(Value.of(parameter.constant.repeat(channels // groups)))
     epsilon = edit.attributes(grouped)["epsilon"]
     return edit.add("GroupNormalization", x, *parameters, num_groups=groups, epsilon=epsilon)

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Array, Value
 from tenserve_engine.ops.fused import quantized
 from tenserve_engine.passes.patterns import Pattern, fused, ops
@@ -42,8 +43,12 @@ def changed(edit: Editor, product: Value, inputs: dict[int, Value], **attributes
 
 @rule(lambda x, weight: ops.MatMul(x, weight))
 def matmul_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
-    if weight.constant is None or weight.rank != 2 or not is_float32(x, weight):
+    if weight.constant is None:
         return None
+    if weight.rank != 2:
+        return Decline(f"a dense layer needs a weight of rank 2, not {weight.rank}")
+    if not is_float32(x, weight):
+        return Decline("a dense layer needs float32 operands")
     return edit.fuse("Linear", x, weight)
 
 
@@ -51,11 +56,15 @@ def matmul_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
 def gemm_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
     result = edit.result
     attributes, bias = edit.attributes(result), input_of(result, 2)
-    if weight.constant is None or (x.rank, weight.rank) != (2, 2) or not is_float32(x, weight):
-        return None
+    if weight.constant is None:
+        return Decline("a dense layer needs a constant weight")
+    if (x.rank, weight.rank) != (2, 2) or not is_float32(x, weight):
+        return Decline("a dense layer needs operands that are known to be float32 matrices")
     vector = along_axis(bias, result, -1) if bias else None
-    if (bias and vector is None) or attributes["alpha"] != 1:
-        return None
+    if bias and vector is None:
+        return Decline("a dense layer needs a bias that is one finite constant for each column")
+    if attributes["alpha"] != 1:
+        return Decline(f"a dense layer needs an alpha of 1, not {attributes['alpha']:g}")
     return edit.fuse(
         "Linear",
         edit.add("Transpose", x, perm=(1, 0)) if attributes["transA"] else x,
@@ -68,29 +77,31 @@ def gemm_to_linear(edit: Editor, x: Value, weight: Value) -> Replacement:
 def convolution_to_fused(edit: Editor, x: Value, weight: Value) -> Replacement:
     result = edit.result
     bias = input_of(result, 2)
-    if weight.constant is None or not result.shape or not is_float32(x, weight, bias):
-        return None
+    if weight.constant is None:
+        return Decline("a fused convolution needs a constant weight")
+    if not result.shape or not is_float32(x, weight, bias):
+        return Decline("a fused convolution needs float32 operands of known rank")
     if bias and (bias.constant is None or bias.shape != result.shape[1:2]):
-        return None
+        return Decline("a fused convolution needs a bias that is one constant for each channel")
     return edit.fuse(edit.root.op_type, x, weight, bias, **edit.attributes(result))
 
 
 @rule(lambda x, scale, bias, mean, variance: ops.BatchNormalization(x, scale, bias, mean, variance))
 def batch_norm_to_affine(edit: Editor, x: Value, **parameters: Value) -> Replacement:
     attributes = edit.attributes(edit.result)
-    if len(edit.root.outputs) > 1 or attributes.get("training_mode") or not x.shape:
-        return None
+    if len(edit.root.outputs) > 1 or attributes.get("training_mode"):
+        return Decline("a batch norm in training mode cannot be folded")
     arrays = {name: p.constant for name, p in parameters.items() if p.constant is not None}
-    if len(arrays) < len(parameters) or not is_float32(x):
-        return None
+    if len(arrays) < len(parameters) or not x.shape or not is_float32(x):
+        return Decline("folding a batch norm needs constant statistics, and float32 of known rank")
     if any(array.shape != x.shape[1:2] for array in arrays.values()):
-        return None
+        return Decline("folding a batch norm needs one of each statistic for each channel")
     scale = arrays["scale"] / np.sqrt(arrays["variance"].astype(np.float64) + attributes["epsilon"])
     shift = arrays["bias"] - arrays["mean"] * scale
     per_channel = -1, *[1] * (len(x.shape) - 2)
     factor, term = (array.astype(np.float32).reshape(per_channel) for array in (scale, shift))
     if not np.isfinite([factor, term]).all():
-        return None
+        return Decline("folding the batch norm would give a factor that is not finite")
     return edit.add("Add", edit.add("Mul", x, Value.of(factor)), Value.of(term))
 
 
@@ -129,9 +140,8 @@ def absorb_scale(edit: Editor, product: Value, constant: Value) -> Replacement:
     factor, weight = _per_channel(product, constant), input_of(product, 1)
     if factor is None or weight is None or weight.constant is None or not _open_bias(edit, product):
         return None
-    # A shared weight would be stored twice.
     if edit.readers(weight) > 1:
-        return None
+        return Decline("folding a scale into a shared weight would store that weight twice")
     axis = 0 if producer_of(product).op_type == "Conv" else 1
     if weight.constant.shape[axis] != len(factor):
         return None
@@ -179,9 +189,9 @@ def absorb_padding(edit: Editor, x: Value, padded: Value) -> Replacement:
     before, after = np.reshape(pads, (2, rank))
     zero = input_of(result, quantized.X_ZERO) if edit.root.op_type == "IntegerConv" else None
     if padding["mode"] != "constant" or padding.get("value") or _fill_of(value) != _fill_of(zero):
-        return None
+        return Decline("a convolution absorbs only padding with zeros")
     if min(pads) < 0 or before[:2].any() or after[:2].any():
-        return None
+        return Decline("a convolution absorbs only padding that widens its spatial axes")
     if own["auto_pad"] not in ("NOTSET", "VALID") or len(own["pads"]) not in (0, 2 * rank - 4):
         return None
     if own["auto_pad"] == "VALID" and any(own["pads"]):

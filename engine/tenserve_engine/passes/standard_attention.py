@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Shape, Value
 from tenserve_engine.ir.dtypes import BOOL, FLOAT32
 from tenserve_engine.ops.registry import FUSED
@@ -36,30 +37,36 @@ def _may_mask(mask: Value, rows: Shape) -> bool:
 def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Replacement:
     attributes, mask = edit.attributes(edit.result), input_of(edit.result, 3)
     has_cache = len(edit.root.inputs) > 4 or len(edit.root.outputs) > 1
-    if has_cache or not _is_plain(attributes) or not is_float32(query, key, value):
-        return None
+    if has_cache:
+        return Decline("fused attention takes no cache, and has only one output")
+    if not _is_plain(attributes):
+        return Decline("fused attention has no window or soft cap")
+    if not is_float32(query, key, value):
+        return Decline("fused attention needs float32 operands")
     if not query.rank == key.rank == value.rank or attributes["softmax_precision"] > 1:
-        return None
+        return Decline("fused attention needs operands of one rank, and a float32 softmax")
     (own_key, group), (own_value, value_group) = (repeated_heads(edit, x) for x in (key, value))
     if group == value_group:
         key, value = own_key, own_value
     q = _in_heads(edit, query, attributes["q_num_heads"])
     k, v = (_in_heads(edit, x, attributes["kv_num_heads"]) for x in (key, value))
     if not (q.shape and k.shape and v.shape) or {q.rank, k.rank, v.rank} != {4}:
-        return None
+        return Decline("fused attention needs operands that are known to divide into heads")
     (batch, heads, tokens, depth), (_, shared, keys, _) = q.shape, k.shape
     if not (isinstance(heads, int) and isinstance(shared, int) and isinstance(depth, int)):
-        return None
+        return Decline("fused attention needs a fixed number and width of heads")
     expected = batch, shared, keys, depth
     if (
         heads % shared
         or not may_equal(k.shape, expected)
         or not may_equal(v.shape[:3], expected[:3])
     ):
-        return None
+        return Decline("the heads or lengths of the queries, keys and values do not match")
     causal = bool(attributes["is_causal"])
-    if (causal and (mask or tokens != keys)) or (mask and not _may_mask(mask, q.shape[:3])):
-        return None
+    if causal and (mask or tokens != keys):
+        return Decline("fused causal attention needs as many keys as queries, and no mask")
+    if mask and not _may_mask(mask, q.shape[:3]):
+        return Decline("fused attention needs a bool or float32 mask that fits the scores")
 
     bias = sighted = None
     if mask:

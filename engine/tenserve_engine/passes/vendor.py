@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Value
 from tenserve_engine.ir.dtypes import FLOAT32, to_code
 from tenserve_engine.ops.registry import MICROSOFT, NEWEST
@@ -19,6 +20,7 @@ _ACTIVATIONS = {
     "LeakyRelu": ("alpha",),
     "HardSigmoid": ("alpha", "beta"),
 }
+_NOT_FLOAT32 = Decline("only its float32 form is spelled out for fusion")
 
 
 def _scalar(number: float) -> Value:
@@ -37,12 +39,12 @@ def _is_row(bias: Value | None, x: Value) -> bool:
     return bias is None or (bool(x.shape) and bias.shape == (x.shape or ())[-1:])
 
 
-def _activated(edit: Editor, x: Value, name: str, parameters: tuple[float, ...]) -> Value | None:
+def _activated(edit: Editor, x: Value, name: str, parameters: tuple[float, ...]) -> Value | Decline:
     if name == "Clip" and len(parameters) == 2:
         return edit.add("Clip", x, *map(_scalar, parameters))
     if name in _ACTIVATIONS and len(_ACTIVATIONS[name]) == len(parameters):
         return edit.add(name, x, **dict(zip(_ACTIVATIONS[name], parameters, strict=True)))
-    return None if name else x
+    return Decline(f"its activation, {name}, is not spelled out for fusion") if name else x
 
 
 @rule(lambda x, weight: microsoft.FusedConv(x, weight))
@@ -50,7 +52,7 @@ def fused_convolution(edit: Editor, x: Value, weight: Value) -> Replacement:
     attributes, (bias, residual) = edit.attributes(edit.result), _inputs(edit, 2, 3)
     name, parameters = attributes.pop("activation"), attributes.pop("activation_params")
     if not is_float32(x, weight, bias, residual):
-        return None
+        return _NOT_FLOAT32
     y = _plus(edit, edit.add("Conv", x, weight, bias, **attributes), residual)
     return _activated(edit, y, name, parameters)
 
@@ -61,18 +63,20 @@ def fused_gemm(edit: Editor, a: Value, b: Value) -> Replacement:
     listed = (attributes.pop(f"activation_{name}") for name in ("alpha", "beta", "gamma"))
     parameters, name = tuple(x for x in listed if x is not None), attributes.pop("activation")
     y = edit.add("Gemm", a, b, *_inputs(edit, 2), **attributes)
-    return _activated(edit, y, name, parameters) if is_float32(a, b) else None
+    return _activated(edit, y, name, parameters) if is_float32(a, b) else _NOT_FLOAT32
 
 
 @rule(lambda a, b: microsoft.any_of("FusedMatMul", "TransposeMatMul")(a, b))
 def fused_matmul(edit: Editor, a: Value, b: Value) -> Replacement:
     attributes = edit.attributes(edit.result)
-    if attributes["transBatchA"] or attributes["transBatchB"] or not is_float32(a, b):
-        return None
+    if attributes["transBatchA"] or attributes["transBatchB"]:
+        return Decline("a product that transposes its batch axes is not spelled out for fusion")
+    if not is_float32(a, b):
+        return _NOT_FLOAT32
     factors = []
     for x, transposed in (a, attributes["transA"]), (b, attributes["transB"]):
         if not x.rank or x.rank < 2:
-            return None
+            return Decline("a product of vectors or of unknown ranks is not spelled out for fusion")
         order = (*range(x.rank - 2), x.rank - 1, x.rank - 2)
         factors.append(edit.add("Transpose", x, perm=order) if transposed else x)
     return edit.add("Mul", edit.add("MatMul", *factors), _scalar(attributes["alpha"]))
@@ -119,14 +123,16 @@ def dynamic_integer_product(edit: Editor, x: Value, weight: Value, scale: Value)
 
 def _self_attention(
     edit: Editor, projected: Value | None, mask: Value | None, bias: Value | None
-) -> Value | None:
+) -> Value | Decline:
     attributes = edit.attributes(edit.result)
     width = projected.shape[-1] if projected and projected.shape and projected.rank == 3 else None
     if not isinstance(width, int) or len(edit.root.outputs) > 1:
-        return None
+        return Decline("fused attention needs projections of a fixed width, and has no cache")
     widths = attributes["qkv_hidden_sizes"] or (width // 3,) * 3
     if len(widths) != 3 or sum(widths) != width:
-        return None
+        return Decline(
+            "the widths of the queries, keys and values do not add up to that of the weight"
+        )
     parts = edit.add_node("Split", "", NEWEST, [projected, integers(*widths)], {"axis": 2}, 3)
     kept = {k: attributes[k] for k in ("num_heads", "mask_filter_value", "scale", "unidirectional")}
     return edit.add_node("MultiHeadAttention", MICROSOFT, 1, [*parts, None, mask, bias], kept)[0]
@@ -136,7 +142,9 @@ def _self_attention(
 def projected_attention(edit: Editor, x: Value, weight: Value) -> Replacement:
     bias, mask, past, attention_bias = _inputs(edit, 2, 3, 4, 5)
     if past or weight.rank != 2 or not _is_row(bias, weight) or not is_float32(x, weight, bias):
-        return None
+        return Decline(
+            "fused attention needs a float32 weight matrix and bias vector, and no cache"
+        )
     projected = _plus(edit, edit.add("MatMul", x, weight), bias)
     return _self_attention(edit, projected, mask, attention_bias)
 
@@ -153,16 +161,20 @@ def multi_head_attention(edit: Editor, query: Value, key: Value, value: Value) -
     attributes, (bias, mask, added) = edit.attributes(edit.result), _inputs(edit, 3, 4, 5)
     heads, causal = attributes["num_heads"], bool(attributes["unidirectional"])
     has_cache = len(edit.root.inputs) > 6 or len(edit.root.outputs) > 1
+    if bias or added or has_cache:
+        return Decline("fused attention takes no bias or cache, and has only one output")
     # With an infinite penalty a row may see no key, and then has a meaning of its own.
-    if bias or added or has_cache or not np.isfinite(attributes["mask_filter_value"]):
-        return None
+    if not np.isfinite(attributes["mask_filter_value"]):
+        return Decline("fused attention needs a finite mask_filter_value")
     shapes = [x.shape or () for x in (query, key, value)]
     if set(map(len, shapes)) != {3} or not is_float32(query, key, value):
-        return None
+        return Decline("fused attention needs float32 queries, keys and values of rank 3")
     _, lengths, widths = zip(*shapes, strict=True)
     depths = [w // heads for w in widths if isinstance(w, int) and w and w % heads == 0]
     if len(depths) < 3 or (causal and lengths[0] != lengths[1]):
-        return None
+        return Decline(
+            "fused attention needs fixed head widths and, if causal, as many keys as queries"
+        )
     penalties = None
     if mask:
         counts = edit.add("Shape", query, end=2), edit.add("Shape", key, start=1, end=2)
@@ -183,7 +195,7 @@ def gelu(edit: Editor, x: Value) -> Replacement:
     result, name = edit.result, edit.root.op_type
     bias = input_of(result, 1)
     if not is_float32(x, bias) or not _is_row(bias, x):
-        return None
+        return Decline("a fused GELU needs float32, and a bias along the last axis")
     if name == "QuickGelu":
         return edit.add("Swish", x, alpha=edit.attributes(result)["alpha"])
     approximate = "tanh" if name == "FastGelu" else "none"

@@ -85,7 +85,8 @@ class Run:
             except EngineError:
                 raise
             except Exception as error:
-                raise StepFailure(step, operands, error) from None
+                in_kernel = bool(step.kernel and launcher and not launcher.fallback_reason)
+                raise StepFailure(step, operands, error, in_kernel) from None
             if reports:
                 self._report(reports, step, operands, frame)
             # Whatever still refers to a buffer keeps it from being reused.

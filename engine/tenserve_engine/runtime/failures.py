@@ -27,9 +27,13 @@ _log = logging.getLogger(__name__)
 class StepFailure(EngineError):
     """Carries an exception out of the executor. `error_for` makes it a public error."""
 
-    def __init__(self, step: Step, operands: Sequence[Any], cause: Exception) -> None:
+    def __init__(
+        self, step: Step, operands: Sequence[Any], cause: Exception, in_kernel: bool
+    ) -> None:
         super().__init__(f"{step.node}: {cause}")
         self.step, self.operands, self.cause = step, operands, cause
+        self.in_kernel = in_kernel
+        """The exception is from a kernel's own code, not from the operator's numpy function."""
         self.outermost = step
         """The step of the main graph that was running: `step`, or one whose subgraph holds it."""
 
@@ -52,13 +56,16 @@ def error_for(failure: StepFailure, operators: Registry) -> EngineError:
 def _is_the_inputs_fault(failure: StepFailure, operators: Registry) -> bool:
     """Judges an exception that no operator raised on purpose.
 
-    A `ValueError` is how numpy itself refuses arguments. Anything else is the engine's own fault,
-    unless the operator's shape rule refuses these operands too.
+    A kernel hands numpy what it does not cover, so one in a kernel is the engine's fault. In an
+    operator, a `ValueError` is how numpy itself refuses arguments. Anything else is the engine's
+    fault, unless the operator's shape rule refuses these operands too.
     """
     step, cause = failure.step, failure.cause
+    if failure.in_kernel:
+        return False
     if isinstance(cause, ValueError):
         return True
-    if not isinstance(cause, IndexError | ArithmeticError) or step.bodies:
+    if not isinstance(cause, IndexError | ArithmeticError) or step.bodies or step.kernel:
         return False
     inputs = [Value.of(x) if isinstance(x, np.ndarray) else None for x in failure.operands]
     node = replace(step.node, inputs=inputs, outputs=[Value() for _ in step.node.outputs])

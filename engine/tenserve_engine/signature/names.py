@@ -9,7 +9,7 @@ from functools import cached_property
 from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Node, Source, Value, dtypes
 from tenserve_engine.signature.catalog import Catalog
-from tenserve_engine.signature.specs import ValueSpec, completed, is_complete, spec_of
+from tenserve_engine.signature.specs import ValueSpec, completed, spec_of, unrefuted
 
 _MAX_LISTED_NAMES = 8
 # Comparing a name with each of a large model's would take longer than a refusal should.
@@ -40,13 +40,15 @@ class Names:
         return namesakes[0] if len(namesakes) == 1 else None
 
     def spec(self, value: Value) -> ValueSpec:
-        """The signature is the file's word. Within the graph, analysis is believed first."""
+        """The file's word for an input or output, unless analysis disproves it; else analysis."""
         declared = declared_spec(self._source, value)
-        is_end = self._ends.get(value.name) is value
-        if value.producer is None or (is_end and is_complete(declared)):
+        if value.producer is None:
             return declared
-        analysed = spec_of(value.name, self._catalog.type_of(value))
-        return completed(declared, analysed) if is_end else completed(analysed, declared)
+        inferred = self._catalog.type_of(value)
+        analysed = spec_of(value.name, inferred)
+        if self._ends.get(value.name) is value:
+            return completed(unrefuted(declared, inferred), analysed)
+        return completed(analysed, unrefuted(declared, inferred))
 
     def input_spec(self, value: Value) -> ValueSpec:
         """What a caller must give for this value. The runner relies on its declared type."""

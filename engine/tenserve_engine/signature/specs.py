@@ -1,6 +1,7 @@
 """A model's inputs and outputs as callers see them."""
 
 import math
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
@@ -18,6 +19,7 @@ from tenserve_engine.ir import (
 
 # A dimension with a longer formula tells a reader no more than an unknown one.
 _MAX_FORMULA_LENGTH = 64
+_TRIAL_SIZES = 224, 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,10 +86,32 @@ def spec_of(name: str, value_type: ValueType | None) -> ValueSpec:
     return ValueSpec(name)
 
 
-def is_complete(spec: ValueSpec) -> bool:
-    if spec.element is not None:
-        return spec.element.dtype is not None
-    return spec.dtype is not None and spec.shape is not None and None not in spec.shape
+def unrefuted(spec: ValueSpec, inferred: ValueType | None) -> ValueSpec:
+    """A declared type, without what inference contradicts.
+
+    Exporters often declare the sizes of the one input that they traced, such as a batch of 1.
+    """
+    if spec.kind != "tensor" or not isinstance(inferred, TensorType):
+        return spec
+    dtype = spec.dtype if inferred.dtype is None else inferred.dtype
+    if spec.shape is None or inferred.shape is None:
+        return replace(spec, dtype=dtype)
+    if len(spec.shape) != len(inferred.shape):
+        return replace(spec, dtype=dtype, shape=None)
+    pairs = zip(spec.shape, inferred.shape, strict=True)
+    shape = tuple(None if isinstance(s, int) and _may_differ(dim, s) else s for s, dim in pairs)
+    return replace(spec, dtype=dtype, shape=shape)
+
+
+def _may_differ(dim: Dim, size: int) -> bool:
+    """Whether inputs of some ordinary size give this dimension another size than the one stated."""
+    if not dims.is_determined(dim):
+        return False
+    for trial in _TRIAL_SIZES:
+        with suppress(ArithmeticError, ValueError):
+            if dims.evaluate(dim, dict.fromkeys(dims.symbols_of(dim), trial)) != size:
+                return True
+    return False
 
 
 def completed(spec: ValueSpec, other: ValueSpec) -> ValueSpec:

@@ -2,6 +2,7 @@
 
 import errno
 import fcntl
+import logging
 import os
 import secrets
 import stat
@@ -20,6 +21,8 @@ _SHARED = stat.S_IWGRP | stat.S_IWOTH
 _BLOCK_SIZE = 4096
 _SECONDS_TO_LOCK = 60
 
+_log = logging.getLogger(__name__)
+
 
 class Folder:
     """Any number of threads and processes may use one folder at once.
@@ -31,13 +34,16 @@ class Folder:
         self._path = root / "entries-v1"
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
+        self._warned = False
         self._allowance = 0  # Bytes that may be written before the folder is measured again.
 
     def read(self, name: str) -> Entry | None:
         """The entry, unless it is missing or damaged or another user could have written it."""
         try:
             with open_regular(self._path / f"{name}{_ENTRY}", os.O_NOFOLLOW) as file:
-                if not (_is_trusted(os.fstat(file.fileno())) and _is_trusted(self._path.stat())):
+                folder = self._path.stat()
+                if doubt := _doubt(folder, folder) or _doubt(os.fstat(file.fileno()), folder):
+                    self._warn_once(doubt)
                     return None
                 return Entry.verified(map_bytes(file), name)
         except OSError:
@@ -69,6 +75,17 @@ class Folder:
         finally:
             unfinished.unlink(missing_ok=True)
 
+    def _warn_once(self, doubt: str) -> None:
+        with self._lock:
+            warned, self._warned = self._warned, True
+        if not warned:
+            _log.warning(
+                "entries in the cache folder %r are not used, and starts are slower, because %s; "
+                "they hold code, so let only this user write to them",
+                str(self._path),
+                doubt,
+            )
+
     @contextmanager
     def _locked(self) -> Iterator[None]:
         descriptor = os.open(self._path, os.O_RDONLY)
@@ -83,15 +100,12 @@ class Folder:
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         self._path.mkdir(0o755, exist_ok=True)
         status = self._path.lstat()
-        if (
-            status.st_uid == os.geteuid()
-            and stat.S_ISDIR(status.st_mode)
-            and status.st_mode & _SHARED
-        ):
-            # Kubernetes makes all that is on a volume group-writable whenever it mounts it.
+        is_own = status.st_uid == os.geteuid() and stat.S_ISDIR(status.st_mode)
+        if is_own and _doubt(status, status):
             self._path.chmod(stat.S_IMODE(status.st_mode) & ~_SHARED)
-        if not _is_trusted(self._path.stat()):
-            raise OSError(errno.EPERM, "another user can write to it")
+        status = self._path.stat()
+        if doubt := _doubt(status, status):
+            raise OSError(errno.EPERM, doubt)
 
     def _make_room(self, size: int) -> None:
         if size > self._max_bytes:
@@ -127,9 +141,24 @@ class Folder:
         return total
 
 
-def _is_trusted(status: os.stat_result) -> bool:
-    """Entries hold machine code, so whoever can write one can act as this process."""
-    return status.st_uid in (os.geteuid(), 0) and not status.st_mode & _SHARED
+def _doubt(status: os.stat_result, folder: os.stat_result) -> str | None:
+    """Why an entry or its folder cannot be trusted: whoever writes one can act as this process."""
+    if status.st_uid not in (os.geteuid(), 0):
+        return "another user owns them"
+    if status.st_mode & stat.S_IWOTH:
+        return "any user can write to them"
+    if status.st_mode & stat.S_IWGRP and not _is_volume_group(status.st_gid, folder):
+        return "their group can write to them"
+    return None
+
+
+def _is_volume_group(group: int, folder: os.stat_result) -> bool:
+    """Whether the folder was handed to one of this process's groups, as Kubernetes' fsGroup does.
+
+    At each mount it makes every file on the volume group-writable, and every folder set-group-ID.
+    """
+    is_handed_over = bool(folder.st_mode & stat.S_ISGID) and folder.st_gid == group
+    return is_handed_over and group in (os.getegid(), *os.getgroups())
 
 
 def _is_abandoned(path: Path, status: os.stat_result) -> bool:

@@ -132,7 +132,7 @@ def test_memory_counts_the_file_and_the_packed_weights(tmp_path):
 
 
 @pytest.mark.skipif(not Path("/proc/self/maps").exists(), reason="needs /proc")
-@pytest.mark.parametrize("name", ["sklearn-mlp"])
+@pytest.mark.parametrize("name", ["minilm-fp32", "silero-vad"])
 def test_closing_unmaps_everything_without_a_collection(name, tmp_path):
     def mapped_files():
         lines = Path("/proc/self/maps").read_text().splitlines()

@@ -255,3 +255,28 @@ Cache(sys.argv[1])._store.put(Draft("slow", 10**6, stalling))""",
     monkeypatch.setenv("TENSERVE_CACHE_MAX_BYTES", "1G")  # A new store, as after a restart.
     Cache(tmp_path).blob("second", bytes)
     assert not list(tmp_path.rglob("*.unfinished"))
+
+
+def make_group_writable(folder, *, set_group_id):
+    """With `set_group_id`, this is what Kubernetes does to a volume that has an fsGroup."""
+    for path in folder, *folder.rglob("*"):
+        bits = 0o660 | (0o2110 if path.is_dir() and set_group_id else 0)
+        path.chmod(path.stat().st_mode | bits)
+
+
+def test_entries_survive_a_kubernetes_fs_group(tmp_path, caplog):
+    Cache(tmp_path).blob("kernel", lambda: b"code")
+    for start in range(2):
+        make_group_writable(tmp_path, set_group_id=True)
+        Cache(tmp_path).blob(f"new at start {start}", bytes)
+        assert Cache(tmp_path).blob("kernel", never) == b"code"
+    assert not caplog.messages
+
+
+def test_entries_that_are_not_trusted_are_reported_once(tmp_path, caplog):
+    for key in "ab":
+        Cache(tmp_path).blob(key, lambda: b"old")
+    make_group_writable(tmp_path, set_group_id=False)
+    assert [Cache(tmp_path).blob(key, lambda: b"new") for key in "ab"] == [b"new"] * 2
+    [warning] = caplog.messages
+    assert "their group can write to them" in warning

@@ -9,6 +9,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ir.sizes import ceil_divide, runs
 from tenserve_engine.ops.batch_rules import all_but_last
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
@@ -74,7 +75,8 @@ class BlockWeights(NamedTuple):
         """The [M, N] product with these [M, K] inputs."""
         width = len(self.packed)
         y = np.empty((len(vectors), width), vectors.dtype)
-        for outputs in runs(width, max(_PANEL_ELEMENTS // self.depth, len(vectors))):
+        panels = runs(width, max(_PANEL_ELEMENTS // self.depth, len(vectors)))
+        for outputs in interruptible(panels):
             np.matmul(vectors, self.dequantized(outputs).T, out=y[:, outputs])
         return y
 

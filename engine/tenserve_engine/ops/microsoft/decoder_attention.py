@@ -14,6 +14,7 @@ from tenserve_engine.ops.nn.attention.core import (
     as_bias,
     attend,
     first_keys,
+    is_empty_cache,
     merge_heads,
     require_matching_heads,
     split_heads,
@@ -107,7 +108,7 @@ def _grouped_rows(site: Site, position: int, axis: int) -> int | None:
 def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array:
     """Each sequence's cached entries, then its new ones, then zeros."""
     batch, heads, count, width = new.shape
-    if past is None:
+    if past is None or is_empty_cache(past):
         past = new[:, :, :0]
     require_axes("the past", past, 4)
     require_shape("the past", past, batch, heads, past.shape[2], width)
@@ -249,6 +250,8 @@ class GroupQueryAttention:
             query = rotated(query, cos, sin, interleaved=self.interleaved)
             key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
         starts = offsets if key.shape[2] else lengths
+        if bias is not None:
+            require_axes("attention_bias", bias, 2, 3, 4)
         biases = [] if bias is None else [bias[..., :tokens, :total]]
         if self.slides:
             # From here on, places count from the first token that the past still holds.

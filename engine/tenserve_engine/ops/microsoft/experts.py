@@ -9,6 +9,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Node
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.microsoft.block_quantized import BlockWeights, unpacked
 from tenserve_engine.ops.nn.operands import Positive, require_axes, require_shape
 from tenserve_engine.ops.nn.softmax import softmax
@@ -76,6 +77,9 @@ def _quantized_product(
     if zero_points is None:
         zeros = np.broadcast_to(np.float32(2 ** (bits - 1)), (width, blocks))
     else:
+        name, experts = f"{layer.name}'s zero points", len(layer.weights)
+        require_axes(name, zero_points, 2, 3)
+        require_shape(name, zero_points, experts, *zero_points.shape[1:])
         zeros = unpacked(zero_points[expert], bits)[..., : scales.shape[-1]].reshape(width, blocks)
     steps = widened(scales[expert]).reshape(width, blocks)
     return BlockWeights(packed, steps, zeros, None, depth, bits, depth // blocks).times(x)
@@ -107,7 +111,7 @@ class _Experts:
             require_axes(layer.name, layer.weights, 3)
             require_shape("router_probs", scores, len(tokens), len(layer.weights))
         y = np.zeros_like(tokens)
-        for expert in np.unique(chosen).tolist():
+        for expert in interruptible(np.unique(chosen).tolist()):
             rows, slots = np.nonzero(chosen == expert)
             answers = self._expert(expert, tokens[rows], *layers)
             require_shape("an expert's output", answers, len(rows), tokens.shape[1])

@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
-from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.budget import interruptible, reserve
 from tenserve_engine.ops.ml.common import (
     by_row,
     classifier_dtypes,
@@ -43,7 +43,9 @@ class _Kernel:
         count, features = self._vectors.shape
         rows, step = feature_rows(x, features), max(1, _BLOCK_ELEMENTS // count)
         starts = range(0, max(len(rows), 1), step)
-        return np.concatenate([reduce(self._matrix(rows[i : i + step])) for i in starts])
+        return np.concatenate(
+            [reduce(self._matrix(rows[i : i + step])) for i in interruptible(starts)]
+        )
 
     def _matrix(self, rows: Array) -> Array:
         if self._kind == "RBF":
@@ -184,7 +186,7 @@ def _coupled(pairwise: Array) -> Array:
     q[:, range(classes), range(classes)] = np.square(pairwise).sum(1)
     result = np.full((count, classes), 1 / classes)
     unsettled, p = np.arange(count), result
-    for _ in range(_MAX_COUPLING_ROUNDS):
+    for _ in interruptible(range(_MAX_COUPLING_ROUNDS)):
         gradient = np.einsum("nij,nj->ni", q, p)
         error = np.abs(gradient - (p * gradient).sum(1, keepdims=True)).max(1)
         going = error >= 0.005 / classes

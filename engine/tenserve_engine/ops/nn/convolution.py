@@ -72,7 +72,7 @@ class Convolution:
         y = np.empty((batch, group, filters.shape[1], count), x.dtype)
         line = count // geometry.windows[0]
         kernel_axes = (slice(None),) * (1 + len(geometry.kernel))
-        for images, groups, lines in _blocks(y.shape, depth, line):
+        for images, groups, lines in budget.interruptible(_blocks(y.shape, depth, line)):
             block = patches[groups, *kernel_axes, images, lines]
             budget.reserve(block.nbytes)
             columns = block.copy().reshape(len(block), depth, -1)
@@ -205,7 +205,7 @@ class ConvTranspose:
         fitting = _SCATTER_ELEMENTS // max(1, group * taps * count)
         budget.reserve(group * taps * count * y.itemsize)
         blocks = itertools.product(runs(batch, fitting // max(1, made)), runs(made, fitting))
-        for images, channels in blocks:
+        for images, channels in budget.interruptible(blocks):
             target = y[images, :, channels]
             patches = filters[:, channels.start * taps : channels.stop * taps] @ pixels[images]
             _add_patches(target, patches, geometry)
@@ -216,7 +216,7 @@ class ConvTranspose:
 def _add_patches(image: Array, patches: Array, geometry: Geometry) -> None:
     leading = image.shape[: -len(geometry.image)]
     patches = patches.reshape(*leading, *geometry.kernel, *geometry.windows)
-    for position, windows, pixels in geometry.taps():
+    for position, windows, pixels in budget.interruptible(geometry.taps()):
         target = image[..., *pixels]
         target += patches[..., *position, *windows]
 

@@ -9,6 +9,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Node, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import batch_rules
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.operands import Positive, per_channel, positive, require_shape
 from tenserve_engine.ops.nn.pooling import spatial_sum
 from tenserve_engine.ops.registry import PartialShape, op
@@ -308,7 +309,7 @@ def local_response_normalization(
     wide = widened(x)
     squares = wide * wide
     sums = squares.copy("K")
-    for distance in range(1, min(positive("size", size) // 2 + 1, x.shape[1])):
+    for distance in interruptible(range(1, min(positive("size", size) // 2 + 1, x.shape[1]))):
         sums[:, :-distance] += squares[:, distance:]
         if 2 * distance < size:
             sums[:, distance:] += squares[:, :-distance]

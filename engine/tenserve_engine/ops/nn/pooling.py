@@ -9,6 +9,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ir.sizes import Ints
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.operands import require_shape, require_within
 from tenserve_engine.ops.nn.windows import Geometry, PoolingWindow, TransposedWindow
 from tenserve_engine.ops.registry import op
@@ -40,17 +41,17 @@ def _reduce_windows(x: Array, geometry: Geometry, combine: np.ufunc, neutral: fl
         lead: Any = (slice(None),) * (axis + 2)
         y = np.empty_like(x, shape=(*x.shape[: axis + 2], count, *x.shape[axis + 3 :]))
         if count * 4 <= geometry.kernel[axis]:
-            for window, pixels in enumerate(_pixels_of_windows(geometry, axis)):
+            for window, pixels in interruptible(enumerate(_pixels_of_windows(geometry, axis))):
                 combine.reduce(x[*lead, pixels], axis + 2, out=y[*lead, window], initial=neutral)
         else:
             taps = list(geometry.axis_taps[axis])
-            whole = [tap for tap in taps if tap.windows == slice(0, count)][:2]
+            whole = [tap for tap in interruptible(taps) if tap.windows == slice(0, count)][:2]
             sources = [x[*lead, tap.pixels] for tap in whole]
             if len(whole) == 2:
                 combine(*sources, out=y)
             else:
                 y[...] = sources[0] if whole else neutral
-            for tap in taps:
+            for tap in interruptible(taps):
                 if tap not in whole:
                     target = y[*lead, tap.windows]
                     combine(target, x[*lead, tap.pixels], out=target)
@@ -103,7 +104,7 @@ class MaxPool:
         offsets = np.arange(area).reshape(geometry.image, order="F" if self.column_major else "C")
         indices = np.zeros(y.shape, np.int64)
         # Backwards, so that the first of equal values wins.
-        for _, windows, pixels in reversed(list(geometry.taps())):
+        for _, windows, pixels in interruptible(reversed(list(geometry.taps()))):
             candidates = x[..., *pixels]
             found = (candidates == y[..., *windows]) | (candidates != candidates)
             np.copyto(indices[..., *windows], offsets[pixels], where=found)

@@ -79,6 +79,7 @@ class _Recurrent(ABC):
         peepholes: Array | None = None,
     ) -> tuple[Array, ...]:
         require_axes("the input", x, 3)
+        require_axes("W", weight, 3)
         require_axes("R", recurrence, 3)
         values = widened(x.swapaxes(0, 1) if self.batch_first else x)
         steps, batch, features = values.shape
@@ -107,7 +108,7 @@ class _Recurrent(ABC):
             projected = (flat @ widened(weight[d]).T).reshape(steps, batch, width)
             projected += offset
             state = tuple([s[d] for s in states])
-            for t in range(steps)[:: -1 if reverse else 1]:
+            for t in budget.interruptible(range(steps)[:: -1 if reverse else 1]):
                 following = step(projected[t], state)
                 if live is not None:
                     pairs = zip(following, state, strict=True)

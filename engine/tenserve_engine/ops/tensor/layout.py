@@ -8,6 +8,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ops.batch_rules import first_axis
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.operands import Positive
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
@@ -69,7 +70,7 @@ def depth_to_space(
         return blocks.reshape(shape)
     # In one copy, numpy would start a loop for every `block` elements.
     y = np.empty(shape, x.dtype)
-    for row, column in np.ndindex(block, block):
+    for row, column in interruptible(np.ndindex(block, block)):
         y[:, :, row::block, column::block] = blocks[:, :, :, row, :, column]
     return y
 

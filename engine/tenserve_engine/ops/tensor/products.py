@@ -7,6 +7,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, dtypes
 from tenserve_engine.ops.batch_rules import broadcasting
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import broadcast_shapes
 from tenserve_engine.ops.site import Site
@@ -154,7 +155,7 @@ def grouped_matmul(
         raise OperatorError(f"group index {groups.min()} is negative")
     require_indices(groups, 0, count)
     result = np.empty((*groups.shape, columns), x.dtype)
-    for group in np.unique(groups):
+    for group in interruptible(np.unique(groups)):
         rows, slots = np.nonzero(groups == group)
         product = matmul(widened(x[rows]), widened(matrices[group]))
         result[rows, slots] = product if bias is None else product + widened(bias[group])

@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
-from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.budget import interruptible, reserve
 
 
 def strings_of(x: Array) -> list[str]:
@@ -21,6 +21,6 @@ def padded(rows: Sequence[Sequence[str]], shape: tuple[int, ...], padding: str) 
     width = max(map(len, rows), default=0)
     reserve(len(rows) * width * dtypes.STRING.itemsize)
     table = np.full((len(rows), width), padding, object)
-    for line, row in zip(table, rows, strict=True):
+    for line, row in interruptible(zip(table, rows, strict=True)):
         line[: len(row)] = row
     return table.reshape(*shape, width)

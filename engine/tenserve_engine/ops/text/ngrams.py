@@ -7,6 +7,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
 
@@ -101,7 +102,7 @@ class TfIdfVectorizer:
         y = np.zeros((len(words), self._width), np.float32)
         for grams in self._grams:
             fitting = 1 if grams.length == 1 else (words.shape[1] - 1) // (grams.length - 1)
-            for stride in range(1, min(fitting, self._max_stride) + 1):
+            for stride in interruptible(range(1, min(fitting, self._max_stride) + 1)):
                 row, number = grams.find(words, stride)
                 if self._counts:
                     np.add.at(y, (row, self._columns[number]), self._weights[number])

@@ -12,6 +12,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ops import batch_rules
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.text.arrays import padded, strings_of
@@ -37,7 +38,7 @@ class RegexFullMatch:
         self._match = _compile(pattern).fullmatch
 
     def __call__(self, x: Array, /) -> Array:
-        matches = [self._match(text) is not None for text in strings_of(x)]
+        matches = [self._match(text) is not None for text in interruptible(strings_of(x))]
         return np.array(matches, np.bool_).reshape(x.shape)
 
 
@@ -71,7 +72,7 @@ class Tokenizer:
     def __call__(self, x: Array, /) -> Array:
         if x.ndim not in (1, 2):
             raise OperatorError(f"the input must have shape [C] or [N, C], not {list(x.shape)}")
-        lines = list(map(self._tokens, strings_of(x)))
+        lines = list(map(self._tokens, interruptible(strings_of(x))))
         if self._mark and any(lines):
             lines = [[_START_OF_TEXT, *tokens, _END_OF_TEXT] for tokens in lines]
         return padded(lines, x.shape, self._padding)
@@ -81,7 +82,10 @@ class Tokenizer:
             return list(text)
         if not self._separators:
             # RE2 works on UTF-8, and is far slower when it must count characters as well.
-            found = (match.group().decode() for match in self._token.finditer(text.encode()))
+            found = (
+                match.group().decode()
+                for match in interruptible(self._token.finditer(text.encode()))
+            )
             return [token for token in found if len(token) >= self._shortest]
         tokens = [text]
         for separator in self._separators:
@@ -92,7 +96,7 @@ class Tokenizer:
 
 def _between(separator: Any, text: str) -> Iterator[str]:
     start = 0
-    for match in separator.finditer(text):
+    for match in interruptible(separator.finditer(text)):
         yield text[start : match.start()]
         start = max(match.end(), match.start() + 1)  # An empty match takes one character with it.
     yield text[start:]

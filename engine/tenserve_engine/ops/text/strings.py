@@ -7,7 +7,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ops import batch_rules
-from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.budget import interruptible, reserve
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.shape_rules import broadcast_inputs
 from tenserve_engine.ops.site import Site
@@ -30,9 +30,11 @@ def _split_shapes(site: Site) -> list[PartialShape | None]:
 def string_split(x: Array, /, *, delimiter: str = "", maxsplit: int = -1) -> tuple[Array, Array]:
     """Rows are padded to the longest, so each one's shape depends on the others."""
     if delimiter:
-        parts = [text.split(delimiter, maxsplit) if text else [] for text in strings_of(x)]
+        parts = [
+            text.split(delimiter, maxsplit) if text else [] for text in interruptible(strings_of(x))
+        ]
     else:
-        parts = [text.rstrip().split(None, maxsplit) for text in strings_of(x)]
+        parts = [text.rstrip().split(None, maxsplit) for text in interruptible(strings_of(x))]
     counts = np.fromiter(map(len, parts), np.int64, x.size)
     return padded(parts, x.shape, ""), counts.reshape(x.shape)
 
@@ -90,5 +92,9 @@ class StringNormalizer:
             raise OperatorError(f"the input must have shape [C] or [1, C], not {list(x.shape)}")
         words = strings_of(x)
         if self._stopwords:
-            words = [word for word in words if self._fold(word) not in self._stopwords] or [""]
-        return np.array(list(map(self._change, words)), object).reshape(*x.shape[:-1], len(words))
+            words = [
+                word for word in interruptible(words) if self._fold(word) not in self._stopwords
+            ] or [""]
+        return np.array(list(map(self._change, interruptible(words))), object).reshape(
+            *x.shape[:-1], len(words)
+        )

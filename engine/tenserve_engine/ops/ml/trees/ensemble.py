@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
-from tenserve_engine.ops.budget import reserve
+from tenserve_engine.ops.budget import interruptible, reserve
 from tenserve_engine.ops.ml.common import feature_rows
 from tenserve_engine.ops.ml.trees.forest import Forest
 
@@ -59,7 +59,7 @@ class Ensemble:
         rows = feature_rows(x)
         reserve(len(rows) * self.target_count * 8)
         totals = np.full((len(rows), self.target_count), 0.0 if self.is_sum else np.nan)
-        for block, leaves in self.forest.leaves(rows):
+        for block, leaves in interruptible(self.forest.leaves(rows)):
             step = max(1, _BLOCK_VOTES // (leaves.shape[1] * self._votes_per_leaf))
             for first in range(0, len(leaves), step):
                 self._gather(leaves[first : first + step], totals[block])

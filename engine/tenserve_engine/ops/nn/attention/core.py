@@ -66,6 +66,11 @@ def merge_heads(x: Array) -> Array:
     return x.swapaxes(1, 2).reshape(batch, tokens, heads * width)
 
 
+def is_empty_cache(past: Array) -> bool:
+    """Nested JSON lists cannot show the width of a cache with no tokens, so it arrives as 0."""
+    return past.shape[2:] == (0, 0)
+
+
 def after_past(
     key: Array, value: Array, past_key: Array | None, past_value: Array | None
 ) -> tuple[Array, Array]:
@@ -73,6 +78,8 @@ def after_past(
         return key, value
     if past_key is None or past_value is None:
         raise OperatorError("the past key and the past value must be given together")
+    if is_empty_cache(past_key) and is_empty_cache(past_value):
+        return key, value
     require_axes("the past key", past_key, 4)
     for name, past, new in ("the past key", past_key, key), ("the past value", past_value, value):
         require_shape(name, past, *new.shape[:2], past_key.shape[2], new.shape[3])
@@ -131,7 +138,7 @@ def attend(
     per_query = max(1, batch * heads * shape[3])
     longest = max(_MIN_BLOCK_QUERIES, _BLOCK_SCORES // per_query)
     budget.reserve(min(longest, tokens) * per_query * y.itemsize)
-    for block in runs(tokens, longest):
+    for block in budget.interruptible(runs(tokens, longest)):
         scores = per_head_product(scaled(query[:, :, block], scale), keys)
         added = [b[..., block, :] if b.shape[-2:-1] == (tokens,) else b for b in biases]
         if band is not None:

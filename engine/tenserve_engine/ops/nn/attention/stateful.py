@@ -8,6 +8,7 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.batch_rules import batch_first
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.attention.core import (
     merge_heads,
     per_head_product,
@@ -127,7 +128,7 @@ def linear_attention(
     state_dtype = query.dtype if past is None else past.dtype
     states = np.empty((batch, tokens if output_count > 2 else 0, *shape[1:]), state_dtype)
     y = np.empty((*queries.shape[:3], shape[3]), query.dtype)
-    for t in range(tokens):
+    for t in interruptible(range(tokens)):
         now = np.s_[:, :, t : t + 1]
         if retained is not None:
             state *= retained[now].mT

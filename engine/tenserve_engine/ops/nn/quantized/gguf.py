@@ -13,6 +13,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ir.sizes import Ints, runs
+from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import dtype_attribute
@@ -161,6 +162,6 @@ class DequantizePacked:
         count = math.prod(self.shape) // elements
         require_shape("the packed input", x, count * size)
         blocks, y = x.reshape(count, size), np.empty((count, elements), self.dtype)
-        for part in runs(count, _BLOCK_ELEMENTS // elements):
+        for part in interruptible(runs(count, _BLOCK_ELEMENTS // elements)):
             y[part] = decode(blocks[part])
         return y.reshape(self.shape)

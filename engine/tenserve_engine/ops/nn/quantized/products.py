@@ -45,7 +45,7 @@ def for_each_row(name: str, values: Array, a: Array) -> Array:
 def for_each_column(name: str, values: Array, b: Array) -> Array:
     if values.size == 1:
         return values.reshape(())
-    require_broadcast_to(values, (*b.shape[:-2], 1, b.shape[-1]), name)
+    require_broadcast_to(values, (*b.shape[:-2], 1, *b.shape[-1:]), name)
     return values
 
 

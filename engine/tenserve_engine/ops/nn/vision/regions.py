@@ -102,7 +102,7 @@ def roi_align(
     extents = extents if shift else np.maximum(extents, 1)
     wide = widened(x)
     y = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
-    for index, image in enumerate(integers(images, "batch_indices")):
+    for index, image in budget.interruptible(enumerate(integers(images, "batch_indices"))):
         (left, top), (width, height) = starts[index], extents[index]
         down = _Samples.along(top, height, output_height, ratio, x.shape[2])
         across = _Samples.along(left, width, output_width, ratio, x.shape[3])
@@ -163,7 +163,7 @@ def max_roi_pool(
     corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64)
     wide = widened(x)
     y = np.empty((len(regions), x.shape[1], *pooled_shape), x.dtype)
-    for index, (left, top, right, bottom) in enumerate(corners.tolist()):
+    for index, (left, top, right, bottom) in budget.interruptible(enumerate(corners.tolist())):
         lines = _largest_in_bins(wide[int(regions[index, 0])], 1, top, bottom, pooled_shape[0])
         y[index] = _largest_in_bins(lines, 2, left, right, pooled_shape[1])
     return y
@@ -174,6 +174,7 @@ def _survivors(table: Array, order: Array, limit: int, threshold: float) -> list
     kept: list[int] = []
     table = table[:, order]
     while len(order) and len(kept) < limit:
+        budget.checkpoint()
         kept.append(order[0])
         best, table, order = table[:, :1], table[:, 1:], order[1:]
         sides = np.minimum(table[2:4], best[2:4]) - np.maximum(table[:2], best[:2])
@@ -212,7 +213,7 @@ def non_max_suppression(
     if score_threshold is not None:
         eligible = scores > scalar(score_threshold, "score_threshold")
     selected: list[tuple[int, int, int]] = []
-    for image, label in np.argwhere(eligible.any(2)).tolist():
+    for image, label in budget.interruptible(np.argwhere(eligible.any(2)).tolist()):
         (candidates,) = eligible[image, label].nonzero()
         order = candidates[np.argsort(-scores[image, label, candidates], kind="stable")]
         selected += ((image, label, i) for i in _survivors(tables[image], order, limit, threshold))

@@ -182,7 +182,7 @@ def _resample_axis(x: Array, axis: int, taps: _Taps) -> Array:
         source = np.require(source, requirements=["C", "A"])
         outer, inner = max(1, _BLOCK_ELEMENTS // y[0].size), max(1, _BLOCK_ELEMENTS // y.shape[2])
         for i in range(0, len(y), outer):
-            for j in range(0, new, inner):
+            for j in budget.interruptible(range(0, new, inner)):
                 pixels, weights = taps.pixels[:, j : j + inner], taps.weights[:, j : j + inner]
                 _blend(source[i : i + outer], pixels, weights, y[i : i + outer, j : j + inner])
     return y.reshape(*x.shape[:axis], new, *x.shape[axis + 1 :])
@@ -193,7 +193,7 @@ def _blend(source: Array, pixels: Array, weights: Array, out: Array) -> None:
     source.take(pixels[0], 1, out, "clip")
     out *= weights[0, :, None]
     term = np.empty_like(out)
-    for tap in range(1, len(pixels)):
+    for tap in budget.interruptible(range(1, len(pixels))):
         source.take(pixels[tap], 1, term, "clip")
         term *= weights[tap, :, None]
         out += term

@@ -46,7 +46,9 @@ class _Sampler(NamedTuple):
         table = np.zeros((batch * area + 1, channels), x.dtype)
         table[:-1].reshape(batch, *sizes, channels)[...] = np.moveaxis(x, 1, -1)
         flat = coordinates.reshape(len(sizes), -1)
-        for block in runs(len(y), max(_BLOCK_ELEMENTS // max(channels, 8), 256)):
+        for block in budget.interruptible(
+            runs(len(y), max(_BLOCK_ELEMENTS // max(channels, 8), 256))
+        ):
             origins = np.arange(block.start, block.stop) // points * area
             taps = [
                 self._taps(flat[axis, block], size, math.prod(sizes[axis + 1 :]), len(table))
@@ -174,7 +176,7 @@ def deform_conv(
     regular = _regular_coordinates(geometry).astype(widened(offsets[:0]).dtype)
     filters = widened(weight).reshape(group, len(weight) // group, weight.shape[1] * taps)
     y = np.empty((batch, group, filters.shape[1], count), filters.dtype)
-    for image in range(batch):
+    for image in budget.interruptible(range(batch)):
         shifts = widened(offsets[image]).reshape(offset_group, taps, rank, count)
         coordinates = np.moveaxis(shifts + regular, 2, 0).reshape(rank, offset_group, taps * count)
         planes = widened(x[image]).reshape(offset_group, channels // offset_group, *sizes)
