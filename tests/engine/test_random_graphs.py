@@ -13,7 +13,7 @@ TOLERANCE = 2e-4
 """As a share of the largest value, or of 1."""
 
 
-def assert_close(actual, expected, label, *, only_where_finite=False, nan_may_spread=False):
+def assert_close(actual, expected, label, *, only_where_finite=False):
     """NaN and infinity count as one, since fusing may turn either into the other."""
     assert list(actual) == list(expected), label
     for name, want in expected.items():
@@ -22,8 +22,6 @@ def assert_close(actual, expected, label, *, only_where_finite=False, nan_may_sp
         assert (got.dtype, got.shape) == (want.dtype, want.shape), where
         if want.dtype.kind == "f":
             got, want = (np.where(np.isfinite(x), x, np.nan) for x in (got, want))
-            if nan_may_spread and np.isnan(want).any():
-                want = np.where(np.isnan(got), np.nan, want)
             if only_where_finite:
                 got, want = (np.where(np.isnan(got) | np.isnan(want), 0, x) for x in (got, want))
         ordinary = np.abs(want[np.abs(want) < 1e3]) if want.dtype.kind == "f" else np.zeros(0)
@@ -83,7 +81,5 @@ def test_every_path_agrees(seed):
         assert_same(feeds, before, rtol=0, atol=0, label=f"the {kind} inputs")
     # Compared only now, so that a later run that overwrites an earlier answer is caught.
     for actual, expected, label in answers:
-        # A Winograd convolution takes one NaN to every pixel of its tile.
-        tiled = label.startswith("compiled") and any(n.op_type == "Conv" for n in graph.nodes)
-        assert_close(actual, expected, label, nan_may_spread=tiled)
+        assert_close(actual, expected, label)
     assert model == original, "the weights, which are read in place, have changed"

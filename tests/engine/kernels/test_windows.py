@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tenserve_engine import InputError, load
+from tenserve_engine import InputError, RunOptions, load
 from tests.support.arrays import normal
 from tests.support.oracle import Case, parse
 from tests.support.planning import assert_kernels_agree, planned_operators
@@ -22,6 +22,7 @@ CONVOLUTIONS = {
     "winograd-large-tiles": ((2, 32, 23, 18), (48, 32, 3, 3), SAME),
     "winograd-small-tiles": ((3, 48, 7, 5), (32, 48, 3, 3), SAME),
     "winograd-odd-pads": ((1, 32, 14, 13), (80, 32, 3, 3), {"pads": [0, 2, 3, 0]}),
+    "winograd-wide-pads": ((1, 32, 14, 13), (80, 32, 3, 3), {"pads": [0, 2, 2, 0]}),
     "depthwise": ((2, 43, 11, 14), (43, 1, 3, 3), {"group": 43, **SAME}),
     "depthwise-strided": ((1, 32, 15, 21), (32, 1, 5, 5), {"group": 32, "strides": [2, 2], **SAME}),
     "depthwise-all-padding": ((1, 3, 2, 2), (3, 1, 2, 2), {"group": 3, "pads": [3, 3, 3, 3]}),
@@ -110,6 +111,29 @@ def test_an_image_keeps_its_bits_beside_one_full_of_nan():
     clean = model.run({"x0": x})["y0"]
     x[0] = x[2] = np.nan
     np.testing.assert_array_equal(model.run({"x0": x})["y0"][1], clean[1])
+
+
+@pytest.mark.parametrize("marker", [-99999, np.finfo(np.float32).min, np.inf, np.nan])
+@pytest.mark.parametrize(("size", "pads"), [((18, 15), 1), ((7, 6), 1), ((13, 11), 0), ((9, 1), 2)])
+def test_winograd_keeps_an_outlier_inside_its_windows(marker, size, pads):
+    # Each image has the marker in one channel of another pixel, so all places in a tile are tried.
+    images = np.arange(size[0] * size[1])
+    x = normal(len(images), 32, *size)
+    x[images, images % 32, images // size[1], images % size[1]] = marker
+    model = parse(
+        f"""g (float[n, 32, {size[0]}, {size[1]}] x, float[n, 80, h, w] r) => (y) {{
+            sums = Conv<pads = [{pads}, {pads}, {pads}, {pads}]>(x, k, b)
+            joined = Add(sums, r)
+            y = Neg(joined)
+        }}""",
+        k=normal(80, 32, 3, 3) / 16,
+        b=normal(80),
+    )
+    feeds = {"x": x, "r": normal(len(x), 80, *(length + 2 * pads - 2 for length in size))}
+    compiled = load(model, kernels=True).run(feeds, options=RunOptions(profile=True))
+    assert compiled.profile[0].kernel.startswith("conv.winograd")
+    expected = load(model, kernels=False).run(feeds)["y"]
+    np.testing.assert_allclose(compiled["y"], expected, rtol=1e-4, atol=5e-5)
 
 
 @pytest.mark.parametrize(

@@ -15,6 +15,16 @@ from tenserve_engine.ops.nn.windows import Geometry
 _FEW_CHANNELS = 16
 
 
+def direct_panels(site: KernelSite, weight: Array, groups: int) -> Array:
+    """The weight packed as [group, panel, tap, channel, PANEL]."""
+
+    def matrix() -> Array:
+        grouped = np.moveaxis(weight, 1, -1).reshape(groups, len(weight) // groups, -1)
+        return grouped.swapaxes(1, 2)
+
+    return packed(site, f"convolution in {groups} groups", [weight], matrix)
+
+
 def _line_job(threads: int, sweep: Sweep, depth: int) -> WindowJob:
     """A job in which each line of the window is one tap. The input has its side pads already."""
     joined = sweep._replace(kernel=(sweep.kernel[0], 1), before=(sweep.before[0], 0))
@@ -31,12 +41,7 @@ class Direct(Convolution):
         undilated = self._window.dilations[-1:] in ((), (1,))
         few = groups == 1 and self._channels < _FEW_CHANNELS
         self._reads_lines = few and undilated and self._kernel[-1] > 1
-
-        def matrix() -> Array:
-            grouped = np.moveaxis(weight, 1, -1).reshape(groups, len(weight) // groups, -1)
-            return grouped.swapaxes(1, 2)
-
-        self._panels = packed(site, f"convolution in {groups} groups", [weight], matrix)
+        self._panels = direct_panels(site, weight, groups)
 
     def _run(self, x: Array, call: ConvolutionCall) -> None:
         if self._reads_lines:

@@ -65,9 +65,11 @@ class WinogradJob(WindowJob):
     sums: Region
     """The products with one panel, as [point, tile, PANEL]."""
     pixels: Region
-    """The address of each pixel of one patch."""
+    """The address of each pixel of each tile's patch."""
     table: Region
     """The address of each tile's first point."""
+    is_direct: Region
+    """For each tile, whether it is computed directly, because its patch holds an outlier."""
     registers: Region = REGISTERS
 
 
@@ -77,6 +79,8 @@ WINOGRAD = {
         WinogradJob,
         x=FLOAT32,
         panels=FLOAT32,
+        direct_panels=FLOAT32,
+        gains=FLOAT32,
         zeros=FLOAT32,
         bias=FLOAT32,
         residual=_FLOATS,

@@ -1,5 +1,7 @@
 """Chooses the method for a convolution over one or two spatial axes."""
 
+import numpy as np
+
 from tenserve_engine.decline import Decline
 from tenserve_engine.device.target import LANES
 from tenserve_engine.ir import Array
@@ -29,7 +31,10 @@ def _suits_winograd(site: KernelSite, weight: Array) -> bool:
         site["group"] == 1
         and weight.shape[2:] == (3, 3)
         and {*site["strides"], *site["dilations"]} <= {1}
+        # A window must hold a pixel of the image, and a transform would spread infinite weights.
+        and max(site["pads"], default=0) <= 2
         and all(size >= _WINOGRAD_CHANNELS and size % LANES == 0 for size in weight.shape[:2])
+        and bool(np.isfinite(weight).all())
     )
 
 

@@ -5,8 +5,10 @@ import numpy as np
 from tenserve_engine.device.routine import POINTER, Region
 from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
 from tenserve_engine.ir import Array, Shape, dims
+from tenserve_engine.ir.dtypes import INT32
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.conv.base import Convolution, ConvolutionCall
+from tenserve_engine.kernels.conv.direct import direct_panels
 from tenserve_engine.kernels.conv.job import WINOGRAD, WinogradJob
 from tenserve_engine.kernels.conv.transforms import transforms
 from tenserve_engine.kernels.gemm.packing import packed
@@ -15,6 +17,7 @@ from tenserve_engine.kernels.partition import even_share
 from tenserve_engine.kernels.registry import KernelSite
 
 _CACHE_LINE = 16
+_LEAST_GAIN = np.float32(1e-20)
 
 
 class Winograd(Convolution):
@@ -31,11 +34,30 @@ class Winograd(Convolution):
             return transformed
 
         self._panels = packed(site, f"Winograd tiles of {side}", [weight], matrix)
+        self._direct_panels, self._gains = direct_panels(site, weight, 1), _gains(weight)
 
     def _run(self, x: Array, call: ConvolutionCall) -> None:
         x = self._copier.with_adjacent_columns(call.launcher, x)
         job = call.job(_job, x, self._side)
-        call.launch(self._code, job, x=x, panels=self._panels, zeros=self._zeros, bias=self._bias)
+        call.launch(
+            self._code,
+            job,
+            x=x,
+            panels=self._panels,
+            direct_panels=self._direct_panels,
+            gains=self._gains,
+            zeros=self._zeros,
+            bias=self._bias,
+        )
+
+
+def _gains(weight: Array) -> Array:
+    """How much each input channel matters: the square of its largest weight, scaled to 1."""
+    by_channel = weight.reshape(len(weight), -1)
+    largest = np.maximum(by_channel.max(0), -by_channel.min(0)).reshape(-1, 9).max(1)
+    # Even a channel with no weights must show its infinities.
+    gains: Array = np.maximum(np.square(largest / (largest.max() or 1)), _LEAST_GAIN)
+    return gains
 
 
 def _tile_side(weight: Array, out: Shape | None) -> int:
@@ -68,7 +90,8 @@ def _job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
         half=Region(points * LANES),
         patches=Region(points * patch_stride),
         sums=Region(points * sum_stride),
-        pixels=Region(points, POINTER),
+        pixels=Region(task_tiles * points, POINTER),
         table=Region(task_tiles, POINTER),
+        is_direct=Region(task_tiles, INT32),
         **sweep.job_fields(),
     )

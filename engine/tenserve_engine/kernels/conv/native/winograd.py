@@ -1,13 +1,42 @@
-"""3×3 convolution with up to four times fewer multiplications. Channels fill whole vectors."""
+"""3×3 convolution with up to four times fewer multiplications. Channels fill whole vectors.
 
+The transforms mix all pixels of a patch, so each output's rounding error follows the patch's
+largest pixel, even one outside its own window. A tile whose patch holds an outlier, an infinity
+or a NaN is therefore computed directly. A pixel's energy is the sum of its squared channels,
+weighted by their gains. Every window holds one of the patch's four central pixels, so the least
+of those bounds each window's energy from below.
+"""
+
+import math
+import operator
 from collections.abc import Callable, Sequence
+from functools import reduce
 
 import numpy as np
 
-from tenserve_engine.device.jit.compiler import implements
+from tenserve_engine.device.jit.compiler import implements, inlined, routine
 from tenserve_engine.device.jit.maths import clamp
-from tenserve_engine.device.jit.pointers import Floats, address_of, as_table, offset_if_given
-from tenserve_engine.device.jit.tracing import Term, Variable, fma, loop, term, traced, when
+from tenserve_engine.device.jit.pointers import (
+    Floats,
+    Table,
+    address_of,
+    as_floats,
+    as_int32s,
+    as_table,
+    offset_if_given,
+)
+from tenserve_engine.device.jit.tracing import (
+    Term,
+    Variable,
+    at_most,
+    fma,
+    fold,
+    loop,
+    splat,
+    term,
+    traced,
+    when,
+)
 from tenserve_engine.device.jit.vectors import Span
 from tenserve_engine.device.target import LANES, PANEL
 from tenserve_engine.ir import Array
@@ -15,6 +44,12 @@ from tenserve_engine.kernels.conv.job import WINOGRAD, WinogradJob
 from tenserve_engine.kernels.conv.transforms import transforms
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.native.product import multiply_plainly
+from tenserve_engine.kernels.gemm.native.tile import multiply_floats
+
+# A patch may average this many times its least central energy, 16 times in amplitude.
+_MOST_CONTRAST = 256
+# Beyond this a sum of squares may have overflowed.
+_MOST_ENERGY = 1e37
 
 
 def _weighted_sum(factors: Array, items: Sequence[Term]) -> Term:
@@ -47,22 +82,79 @@ def _collect(matrix: Array, items: Sequence[Term]) -> list[Term]:
     ]
 
 
+@traced
+def _least_energy(pixels: Term, down: Term, across: Term, channels: Term, gains: Term) -> Term:
+    """The least energy of the four pixels at the corners of a rectangle in the table `pixels`."""
+    corners = [pixels[offset] for offset in (term(0), across, down, down + across)]
+    energies = [Variable(splat(0.0)) for _ in corners]
+    with loop(0, channels, LANES) as channel:
+        span = Span(channel)
+        for corner, energy in zip(corners, energies, strict=True):
+            pixel = span.load(corner)
+            energy.now = fma(pixel * pixel, span.load(gains), energy.now)
+    return reduce(at_most, (fold(energy.now, operator.add) for energy in energies))
+
+
+@inlined
+def _central_pair(origin: int, side: int, limit: int) -> tuple[int, int]:
+    """The two central lines of a patch, moved out of the padding: the first, and 0 or 1 more."""
+    first = min(max(origin + side // 2, 0), limit - 1)
+    return first - origin, min(max(origin + side // 2 + 1, 0), limit - 1) - first
+
+
+@routine
+def convolve_directly(
+    job: WinogradJob,
+    pixels: Table,
+    size: int,
+    lines: int,
+    count: int,
+    columns: int,
+    panel: Floats,
+    bias: Floats,
+    residual: Floats,
+    out: Floats,
+) -> None:
+    """Compute one tile for one panel, a line of the output and a line of the window at a time."""
+    nothing = as_floats(0)
+    for line in range(lines):
+        place = line * job.out_width * job.out_channels
+        for tap_y in range(3):
+            weights, final = panel + tap_y * 3 * job.channels * PANEL, tap_y == 2
+            multiply_floats(
+                count, columns, pixels + (line + tap_y) * size, 1, 3, 0, job.channels,
+                weights, PANEL, weights, out + place, job.out_channels, tap_y, nothing,
+                bias if final else nothing,
+                offset_if_given(residual, place) if final else nothing,
+                job.low if final else -math.inf, job.high if final else math.inf,
+            )  # fmt: skip
+
+
 def _winograd_routine(side: int) -> Callable[..., None]:
     matrices = transforms(side)
     size = side + 2
 
     @traced
-    def transform_patch(pixels: Term, channels: Term, half: Term, out: Term, stride: Term) -> None:
+    def transform_patch(
+        pixels: Term, channels: Term, gains: Term, half: Term, out: Term, stride: Term
+    ) -> Term:
+        """Write the patch's points, and return its energy."""
+        energy = Variable(splat(0.0))
         with loop(0, channels, LANES) as channel:
             span, cell = Span(channel), Span()
+            squares = [Variable(splat(0.0)) for _ in range(2)]
             with loop(0, size) as across:
                 column = [span.load(pixels[across + y * size]) for y in range(size)]
+                for y, pixel in enumerate(column):
+                    squares[y % 2].now = fma(pixel, pixel, squares[y % 2].now)
                 for y, item in enumerate(_spread(matrices.start, column)):
                     cell.store(half + (across + y * size) * LANES, item)
+            energy.now = fma(squares[0].now + squares[1].now, span.load(gains), energy.now)
             with loop(0, size) as down:
                 line = [cell.load(half + (down * size + x) * LANES) for x in range(size)]
                 for x, item in enumerate(_spread(matrices.start, line)):
                     span.store(out + (down * size + x) * stride, item)
+        return fold(energy.now, operator.add)
 
     @traced
     def finish_tile(
@@ -101,6 +193,8 @@ def _winograd_routine(side: int) -> Callable[..., None]:
         scratch: Floats,
         x: Floats,
         panels: Floats,
+        direct_panels: Floats,
+        gains: Floats,
         zeros: Floats,
         bias: Floats,
         residual: Floats,
@@ -114,20 +208,28 @@ def _winograd_routine(side: int) -> Callable[..., None]:
         tiles = min(job.task_tiles, job.images * down * across - first)
         patch_stride, sum_stride = job.patch_stride, job.sum_stride
         half, patches, sums = scratch + job.half, scratch + job.patches, scratch + job.sums
-        pixels, table = as_table(scratch + job.pixels), as_table(scratch + job.table)
-        registers = scratch + job.registers
+        all_pixels, table = as_table(scratch + job.pixels), as_table(scratch + job.table)
+        is_direct, registers = as_int32s(scratch + job.is_direct), scratch + job.registers
 
         for tile in range(tiles):
             image = x + (first + tile) // (across * down) * job.image_stride
             top = (first + tile) // across % down * side - job.top
             left = (first + tile) % across * side - job.left
+            pixels = all_pixels + tile * size * size
             for y in range(top, top + size):
                 for at in range(left, left + size):
                     inside = 0 <= y < job.height and 0 <= at < job.width
                     pixel = image + y * job.line_stride + at * job.pixel_stride
                     pixels[(y - top) * size + at - left] = pixel if inside else zeros
             table[tile] = patches + tile * job.channels
-            transform_patch(pixels, job.channels, half, table[tile], patch_stride)
+            energy = transform_patch(pixels, job.channels, gains, half, table[tile], patch_stride)
+            y, more_lines = _central_pair(top, side, job.height)
+            at, more = _central_pair(left, side, job.width)
+            least = _least_energy(
+                pixels + y * size + at, more_lines * size, more, job.channels, gains
+            )
+            is_even = energy <= min(least * size * size * _MOST_CONTRAST, _MOST_ENERGY)
+            is_direct[tile] = not is_even
 
         start = task % ranges * job.task_panels * PANEL
         for column in range(start, min(start + job.task_panels * PANEL, job.out_channels), PANEL):
@@ -143,10 +245,18 @@ def _winograd_routine(side: int) -> Callable[..., None]:
                 line = (first + tile) // (across * down) * job.out_height + top
                 place = (line * job.out_width + left) * job.out_channels + column
                 lines, count = min(side, job.out_height - top), min(side, job.out_width - left)
-                finish_tile(
-                    job, sums + tile * PANEL, sum_stride, half, lines, count, columns,
-                    bias + column, offset_if_given(residual, place), out + place,
-                )  # fmt: skip
+                extra = offset_if_given(residual, place)
+                if is_direct[tile]:
+                    convolve_directly(
+                        job, all_pixels + tile * size * size, size, lines, count, columns,
+                        direct_panels + column * 9 * job.channels,
+                        bias + column, extra, out + place,
+                    )  # fmt: skip
+                else:
+                    finish_tile(
+                        job, sums + tile * PANEL, sum_stride, half, lines, count, columns,
+                        bias + column, extra, out + place,
+                    )  # fmt: skip
                 for y in range(lines if address_of(activation) else 0):
                     written = out + place + y * job.out_width * job.out_channels
                     activate(activation, count, columns, written, job.out_channels, registers)
