@@ -13,6 +13,9 @@ COPY app app
 RUN /opt/tenserve/bin/pip install --no-deps . \
     && /opt/tenserve/bin/pip check \
     && /opt/tenserve/bin/pip uninstall --yes pip setuptools
+# Instruction sets to compile the kernels for; by default, the common ones of this architecture.
+ARG INSTRUCTION_SETS=
+RUN /opt/tenserve/bin/python -m tenserve_engine.kernels.precompile ${INSTRUCTION_SETS}
 
 FROM ${BASE}
 RUN apt-get update \

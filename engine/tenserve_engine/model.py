@@ -122,15 +122,14 @@ class Model:
         runner = self._runner
         return example_inputs(runner.catalog, self.inputs, dims or {})
 
-    def prepare(self, *, packed: bool = False) -> None:
+    def prepare(self, *, packed: bool = False, wait: bool = True) -> None:
         """Optimize, compile and pack weights now, not on the first run.
 
-        With `packed`, do so for `run_many` too.
+        With `packed`, do so for `run_many` too. With `wait=False`, kernels that no cache has are
+        compiled in a child process. Until they are, runs use numpy: they are slower, and their
+        answers differ in the last digits.
         """
-        runner = self._runner
-        runner.program(runner.whole)
-        if packed and runner.packing.packs:
-            runner.program(runner.packed)
+        self._runner.prepare(packed, wait)
 
     def run(
         self,
@@ -210,7 +209,9 @@ class Model:
 
         Later runs raise `EngineError`. Closing twice does no harm.
         """
-        self._open_runner = None
+        runner, self._open_runner = self._open_runner, None
+        if runner is not None:
+            runner.background.abandon()
         self.__dict__.pop("nodes", None)
         self.__dict__.pop("_shared_generator", None)
 

@@ -2,18 +2,26 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from tenserve_engine.compile.background import (
+    BackgroundBuilds,
+    Compiler,
+    NotCompiled,
+    refuse_to_compile,
+)
 from tenserve_engine.compile.pipeline import (
     CompileOptions,
     compile_program,
     prove_packing,
     prune_program,
 )
+from tenserve_engine.decline import Decline
 from tenserve_engine.errors import InputError
 from tenserve_engine.ir import Node, Source, Value
 from tenserve_engine.ir.sizes import Ints
@@ -32,6 +40,7 @@ _MOST_PROGRAMS = 8
 _MOST_PRUNED_PROGRAMS = 64
 _MOST_BINDINGS = 64
 _MOST_CALLS = 512
+_COMPILING = Decline("its kernels are still being compiled")
 _ARRAYS = np.ndarray, np.generic
 
 
@@ -76,6 +85,17 @@ class Runner:
         self._prune = lru_cache(_MOST_PRUNED_PROGRAMS)(prune_program)
         self._calls: dict[tuple[Any, ...], BoundCall] = {}
         self._lock = threading.Lock()
+        self._hurries = False
+        self.background = BackgroundBuilds()
+
+    def prepare(self, packed: bool, wait: bool) -> None:
+        """Build the usual programs. Without `wait`, no later build waits for the compiler."""
+        self._hurries = not wait
+        self.program(self.whole)
+        if packed and self.packing.packs:
+            self.program(self.packed)
+        if wait:
+            self.background.wait()
 
     def program(self, key: ProgramKey) -> Program:
         """The program for a part of the graph, compiled now if it is not kept."""
@@ -84,10 +104,8 @@ class Runner:
         with self._lock:
             if key not in self._programs:
                 self._make_room()
-                graph = self.source.graph.extract(key.inputs, key.outputs)
-                for twin, value in zip(graph.inputs, key.inputs, strict=True):
-                    twin.type = self.source.defaults.get(value) or value.type
-                self._programs[key] = compile_program(graph, self.operators, key.options)
+                build = self._build_without_waiting if self._hurries else self._build
+                self._programs[key] = build(key)
             return self._programs[key]
 
     @cached_property
@@ -124,11 +142,12 @@ class Runner:
         key: list[Any] = [outputs, unfused]
         for name, x in inputs.items():
             key += (name, type(x), x.dtype, x.shape) if isinstance(x, _ARRAYS) else (name, type(x))
-        call = self._calls.get(tuple(key))
+        calls = self._calls  # If a program is replaced meanwhile, this one is dropped with it.
+        call = calls.get(tuple(key))
         if call is None and (call := self._bind_anew(inputs, outputs, unfused, builds)):
-            if len(self._calls) >= _MOST_CALLS:
-                self._calls.clear()
-            self._calls[tuple(key)] = call
+            if len(calls) >= _MOST_CALLS:
+                calls.clear()
+            calls[tuple(key)] = call
         return call
 
     def memory(self) -> Memory:
@@ -136,6 +155,31 @@ class Runner:
         arrays = [*self.source.graph.arrays(), *self.options.cache.arrays_in_use()]
         held = memory_of(arrays + [x for program in programs for x in program.constants()])
         return held._replace(private=held.private + sum(p.plans.nbytes for p in programs))
+
+    def _build(self, key: ProgramKey, compiler: Compiler | None = None) -> Program:
+        graph = self.source.graph.extract(key.inputs, key.outputs)
+        for twin, value in zip(graph.inputs, key.inputs, strict=True):
+            twin.type = self.source.defaults.get(value) or value.type
+        return compile_program(graph, self.operators, replace(key.options, compiler=compiler))
+
+    def _build_without_waiting(self, key: ProgramKey) -> Program:
+        """The program if its kernels are cached, or else a numpy one that it will replace."""
+        with suppress(NotCompiled):
+            return self._build(key, refuse_to_compile)
+        interim = self._build(key._replace(options=replace(key.options, kernels=_COMPILING)))
+        self.background.start(partial(self._build, key), partial(self._replace, key))
+        return interim
+
+    def _replace(self, key: ProgramKey, program: Program) -> None:
+        """Later calls get this program. A run in progress keeps the one that it began with."""
+        with self._lock:
+            if key in self._programs:
+                self._programs[key] = program
+                self._forget_calls()
+
+    def _forget_calls(self) -> None:
+        self._prune.cache_clear()
+        self._calls = {}
 
     def _bind_anew(
         self, inputs: Mapping[str, Any], outputs: tuple[str, ...], unfused: bool, builds: bool
@@ -182,8 +226,7 @@ class Runner:
         parts = [key for key in self._programs if (key.inputs, key.outputs) != ends]
         if len(parts) >= _MOST_PROGRAMS:
             del self._programs[parts[0]]
-            self._prune.cache_clear()
-            self._calls.clear()
+            self._forget_calls()
 
 
 def _constant(value: Any, _: Any) -> Any:

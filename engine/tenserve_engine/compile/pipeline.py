@@ -2,11 +2,12 @@
 
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from tenserve_engine import passes
 from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
+from tenserve_engine.compile.background import Compiler
 from tenserve_engine.compile.blocks import pruned
 from tenserve_engine.compile.planner import Planner
 from tenserve_engine.compile.workload import is_worth_compiling, most_serial_elements, weight_uses
@@ -36,8 +37,13 @@ class CompileOptions:
     cache: Cache
     optimize: bool = True
     """Fold constants and fuse operators."""
-    kernels: bool | None = True
-    """Use compiled kernels always, never, or (None) if the graph is big enough to gain."""
+    kernels: bool | Decline | None = True
+    """Use compiled kernels always, never, or (None) if the graph is big enough to gain.
+
+    A `Decline` means never, and gives the reason that reports show.
+    """
+    compiler: Compiler | None = field(default=None, compare=False)
+    """What makes machine code that no cache has; by default numba, in this process."""
     share_dims: bool = True
     """Optimize as if dimensions of one name were equal. `Program.accepts` checks that they are."""
     packed: bool = False
@@ -94,7 +100,7 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
     if no_kernels is None:
         passes.lower(graph, operators)
 
-    planner = Planner(operators, options.cache, _selector(operators, options.cache, no_kernels))
+    planner = Planner(operators, options.cache, _selector(operators, options, no_kernels))
     block = planner.plan(graph, with_prologue=options.optimize)
     return Program(
         block=block,
@@ -128,6 +134,8 @@ def _pack(graph: Graph, operators: Registry) -> Extent | Decline:
 
 
 def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) -> Decline | None:
+    if isinstance(options.kernels, Decline):
+        return options.kernels
     if options.kernels is False:
         return Decline("kernels are turned off")
     if options.kernels is None and not is_worth_compiling(graph, operators):
@@ -136,7 +144,7 @@ def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) 
     from tenserve_engine.device.linker import KernelsUnavailable
 
     try:
-        default_device().start(options.cache)
+        default_device().start(options.cache, options.compiler)
     except KernelsUnavailable as error:
         _log.warning("the model runs in numpy, several times slower, because %s", error)
         return Decline(str(error))
@@ -144,10 +152,12 @@ def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) 
 
 
 def _selector(
-    operators: Registry, cache: Cache, no_kernels: Decline | None
+    operators: Registry, options: CompileOptions, no_kernels: Decline | None
 ) -> Callable[[Node], Kernel | Decline]:
     if no_kernels is not None:
         return lambda node: no_kernels
     from tenserve_engine.kernels.selection import select_kernel
 
-    return partial(select_kernel, operators=operators, cache=cache)
+    return partial(
+        select_kernel, operators=operators, cache=options.cache, compiler=options.compiler
+    )

@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from tenserve_engine.device.linker import Compiler, KernelsUnavailable, Linker, compile_here
+from tenserve_engine.device.linker import Compiler, KernelsUnavailable, Linker
 from tenserve_engine.device.share import ThreadShare
 from tenserve_engine.device.target import TARGET
 from tenserve_engine.device.thread_pool import COMMAND_SIZE, PoolCode, ThreadPool
@@ -33,7 +33,7 @@ class Device:
         self._code: PoolCode | None = None
         self.forget_threads()
 
-    def start(self, cache: Cache, compiler: Compiler = compile_here) -> None:
+    def start(self, cache: Cache, compiler: Compiler | None = None) -> None:
         """Link the thread pool, which a lease needs. Raises `KernelsUnavailable` if it cannot."""
         if self._code is None:
             if sysconfig.get_config_var("Py_GIL_DISABLED"):

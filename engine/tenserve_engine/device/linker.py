@@ -85,12 +85,12 @@ class Linker:
         self._engine: Any = None
         self._lock = threading.Lock()
 
-    def address_of(self, name: str, cache: Cache, compiler: Compiler = compile_here) -> int:
+    def address_of(self, name: str, cache: Cache, compiler: Compiler | None = None) -> int:
         """The entry point of a routine, named by its dotted path below `tenserve_engine`."""
         if name not in self._addresses:
             self._start_engine()
             key = f"kernel {name} {fingerprint(self._target)}"
-            build = partial(self._compile, name, compiler)
+            build = partial(self._compile, name, compiler or compile_here)
             entry = _prebuilt(self._target, name) or cache.blob(key, build)
             compiled = Compiled.from_bytes(entry)
             for callee in compiled.callees:

@@ -4,7 +4,7 @@ from functools import partial
 
 from tenserve_engine.decline import Decline
 from tenserve_engine.device.device import default_device
-from tenserve_engine.device.linker import Compiler, KernelsUnavailable, compile_here
+from tenserve_engine.device.linker import Compiler, KernelsUnavailable
 from tenserve_engine.ir import Node
 from tenserve_engine.kernels import (  # noqa: F401 (importing a family declares its kernels)
     attention,
@@ -26,7 +26,7 @@ from tenserve_engine.storage.cache import Cache
 
 
 def select_kernel(
-    node: Node, operators: Registry, cache: Cache, compiler: Compiler = compile_here
+    node: Node, operators: Registry, cache: Cache, compiler: Compiler | None = None
 ) -> Kernel | Decline:
     """The first kernel that takes the node, or the last one's reason for declining it."""
     if operators.is_custom(node):
