@@ -18,6 +18,11 @@ def layout_of(x: Array) -> Layout:
     return x.shape, x.strides
 
 
+def in_words(x: Array) -> Layout:
+    """The layout that `x` would have with elements of 4 bytes, the size that planning assumes."""
+    return x.shape, tuple(stride * 4 // x.itemsize for stride in x.strides)
+
+
 def steps_over(shape: Ints, layout: Layout, item_size: int = 4) -> Ints:
     """The strides, in elements, of an array broadcast to `shape`."""
     own = (0 if size == 1 else stride // item_size for size, stride in zip(*layout, strict=True))

@@ -8,7 +8,7 @@ from tenserve_engine.decline import Decline
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.ir import Array
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.elementwise.copies import Copier
+from tenserve_engine.kernels.elementwise.copies import copier_for
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.ops.tensor.operands import along
 
@@ -28,9 +28,11 @@ def slice_at_index(site: KernelSite) -> Kernel | Decline:
     return Kernel(pick, site.node.inputs[:1], name="view")
 
 
-@kernel("Reshape", "Flatten", float32=[0])
-def reshape(site: KernelSite) -> Kernel:
-    copier, resolve = Copier(site), site.numpy_function
+@kernel("Reshape", "Flatten", float32=())
+def reshape(site: KernelSite) -> Kernel | Decline:
+    copier, resolve = copier_for(site, site.node.operands[:1]), site.numpy_function
+    if isinstance(copier, Decline):
+        return copier
 
     def view_or_copy(launcher: Launcher, x: Array, *target: Array) -> Array:
         if not x.flags.c_contiguous:

@@ -82,18 +82,6 @@ def fused_matmul(edit: Editor, a: Value, b: Value) -> Replacement:
     return edit.add("Mul", edit.add("MatMul", *factors), _scalar(attributes["alpha"]))
 
 
-@rule(lambda x: microsoft.QLinearConv(x))
-def channels_last_convolution(edit: Editor, x: Value) -> Replacement:
-    attributes, others = edit.attributes(edit.result), edit.root.inputs[1:]
-    if not attributes.pop("channels_last"):
-        return edit.add("QLinearConv", x, *others, **attributes)
-    if not x.rank:
-        return None
-    image = edit.add("Transpose", x, perm=(0, x.rank - 1, *range(1, x.rank - 1)))
-    y = edit.add("QLinearConv", image, *others, **attributes)
-    return edit.add("Transpose", y, perm=(0, *range(2, x.rank), 1))
-
-
 def _rescaled_product(edit: Editor, *operands: Value | None) -> Value | None:
     x, weight, x_scale, weight_scale, x_zero, weight_zero, bias = operands
     if not (x and weight and weight.shape and x_scale and weight_scale):
@@ -207,7 +195,6 @@ RULES = [
     fused_convolution,
     fused_gemm,
     fused_matmul,
-    channels_last_convolution,
     integer_product,
     dynamic_integer_product,
     projected_attention,

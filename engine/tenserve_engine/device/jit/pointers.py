@@ -67,6 +67,7 @@ def _reinterpreter(annotation: Any) -> Any:
 as_floats: Callable[[Any], Floats] = _reinterpreter(Floats)
 as_ints: Callable[[Any], Ints] = _reinterpreter(Ints)
 as_int32s: Callable[[Any], Int32s] = _reinterpreter(Int32s)
+as_bytes: Callable[[Any], Bytes] = _reinterpreter(Bytes)
 as_table: Callable[[Any], Table] = _reinterpreter(Table)
 address_of: Callable[[Any], int] = _reinterpreter(int)
 
@@ -79,7 +80,7 @@ def _declare_offset_if_given(_: Any, pointer: Any, elements: Any) -> Any:
     return pointer(pointer, types.int64), emit
 
 
-offset_if_given: Callable[[Floats, int], Floats] = intrinsic(_declare_offset_if_given)
+offset_if_given: Callable[[Any, int], Any] = intrinsic(_declare_offset_if_given)
 
 
 def _type_of_sum(pointer: Any, elements: Any) -> Any:

@@ -90,6 +90,9 @@ class Term:
     def __or__(self, other: Operand) -> Term:
         return self._binary(other, "", "or_")
 
+    def __xor__(self, other: Operand) -> Term:
+        return self._binary(other, "", "xor")
+
     def __ge__(self, other: Operand) -> Term:
         return self._compare(">=", other)
 

@@ -31,6 +31,14 @@ def channels_first(out: Array, rank: int) -> Array:
     return out.transpose(0, 3, 1, 2) if rank == 4 else out[:, 0].transpose(0, 2, 1)
 
 
+def check_image(x: Array, spatial_axes: int, channels: int) -> None:
+    if x.ndim != spatial_axes + 2 or x.shape[1] != channels:
+        raise OperatorError(
+            f"the input must have rank {spatial_axes + 2} and {channels} "
+            f"channels on axis 1, but its shape is {list(x.shape)}"
+        )
+
+
 class ConvolutionCall(NamedTuple):
     """The output side of one call of a convolution. Its arrays are channels-last."""
 
@@ -87,11 +95,7 @@ class Convolution(ABC):
         self._activation = Activation.of(self._formula)
 
     def __call__(self, launcher: Launcher, x: Array, residual: Array | None) -> Array:
-        if x.ndim != len(self._kernel) + 2 or x.shape[1] != self._channels:
-            raise OperatorError(
-                f"the input must have rank {len(self._kernel) + 2} and {self._channels} "
-                f"channels on axis 1, but its shape is {list(x.shape)}"
-            )
+        check_image(x, len(self._kernel), self._channels)
         geometry = self._window.over(x.shape[2:], self._kernel)
         sizes = geometry.windows if self.window_type is Window else geometry.image
         out = launcher.empty((len(x), *(1, *sizes)[-2:], self._out_channels))

@@ -4,26 +4,29 @@ import math
 from functools import lru_cache
 from itertools import accumulate, pairwise
 
+from tenserve_engine.decline import Decline
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.device.routine import JOBS_KEPT
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.elementwise.copies import Copier
+from tenserve_engine.kernels.elementwise.copies import copier_for
 from tenserve_engine.kernels.registry import KernelSite, kernel
-from tenserve_engine.kernels.strides import Layout, layout_of, memory_order, stored_like
+from tenserve_engine.kernels.strides import Layout, in_words, memory_order, stored_like
 
 
-@kernel("Concat")
-def concat(site: KernelSite) -> Kernel:
-    copier, fallback, axis = Copier(site), site.fallback, site["axis"]
+@kernel("Concat", float32=())
+def concat(site: KernelSite) -> Kernel | Decline:
+    copier, fallback, axis = copier_for(site, site.node.operands), site.fallback, site["axis"]
+    if isinstance(copier, Decline):
+        return copier
 
     def concatenate(launcher: Launcher, *parts: Array) -> Array:
-        plan = _plan(axis, *map(layout_of, parts))
+        plan = _plan(axis, *map(in_words, parts))
         if plan is None:
             return fallback(launcher, "the inputs' shapes do not fit together", *parts)
         stored, axes, places = plan
-        out = launcher.empty(stored).transpose(axes)
+        out = launcher.empty(stored, parts[0].dtype).transpose(axes)
         for part, place in zip(parts, places, strict=True):
             copier.copy(launcher, part, out[place])
         return out

@@ -6,7 +6,7 @@ from enum import IntEnum, auto
 
 from tenserve_engine.device.routine import POINTER, Job, Region, Routine, lay_out, optional
 from tenserve_engine.ir import Array
-from tenserve_engine.ir.dtypes import FLOAT32, INT64
+from tenserve_engine.ir.dtypes import FLOAT32, INT8, INT64, UINT8
 from tenserve_engine.ops.fused.formula import MAX_INPUTS
 
 FORMULA_INPUTS = MAX_INPUTS
@@ -53,6 +53,13 @@ EVALUATE = Routine(
     layout=INT64,
     out=FLOAT32,
     **dict.fromkeys(_INPUT_NAMES, optional(FLOAT32)),
+)
+COPY_BYTES = Routine(
+    "kernels.elementwise.native.copies.copy_bytes",
+    FormulaJob,
+    layout=INT64,
+    out=(INT8, UINT8),
+    x0=(INT8, UINT8),
 )
 
 

@@ -1,3 +1,7 @@
-"""Exact 8-bit integer products, and the quantization that feeds them."""
+"""Exact 8-bit integer products, and the operators that keep activations in 8 bits between them."""
 
-from tenserve_engine.kernels.int8 import plan  # noqa: F401 (they declare kernels)
+from tenserve_engine.kernels.int8 import (  # noqa: F401 (they declare kernels)
+    conversions,
+    pooling,
+    products,
+)

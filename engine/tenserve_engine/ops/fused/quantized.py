@@ -16,7 +16,8 @@ from tenserve_engine.ops.fused.products import check_depth, finish
 from tenserve_engine.ops.nn import pooling
 from tenserve_engine.ops.nn.convolution import convolved_shape, with_bias
 from tenserve_engine.ops.nn.quantized.products import ConvInteger, matmul_integer
-from tenserve_engine.ops.registry import FUSED, Declaration, op
+from tenserve_engine.ops.nn.windows import Window
+from tenserve_engine.ops.registry import FUSED, NEWEST, Declaration, op
 from tenserve_engine.ops.shape_rules import broadcast_inputs, broadcast_shapes, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.arithmetic import add
@@ -100,9 +101,11 @@ def _pooled_shape(site: Site) -> Shape:
 class QuantizedAveragePool:
     """Its other attributes are AveragePool's own. With none, it averages each whole image."""
 
-    def __init__(self, *, term: Term, levels: Levels, **window: Any) -> None:
-        self._term, self._levels = term, levels
-        self._pool = pooling.AveragePool(**window) if window else pooling.global_average_pool
+    def __init__(self, *, term: Term, levels: Levels, opset: int = NEWEST, **window: Any) -> None:
+        kind = pooling.AveragePool if opset >= 19 else pooling.EarlyAveragePool
+        pool = kind(**window) if window else None
+        self.window = pool.window if pool else Window()
+        self._pool, self._term, self._levels = pool or pooling.global_average_pool, term, levels
 
     def __call__(self, x: Array, /) -> Array:
         mean = self._pool(self._term.centered(x))
@@ -128,6 +131,7 @@ def _convolution(dtype: DType) -> Declaration:
         "shape": lambda site: _with_residual(site, convolved_shape(site)),
         "dtype": lambda _: dtype,
         "rows": batch_rules.batch_first(X, RESIDUAL),
+        "slides": True,
     }
 
 

@@ -195,7 +195,7 @@ def quantize_average(edit: Editor, x: Value) -> Replacement:
     term = activation and activation.grid.term_in(rounding.grid)
     if not activation or not term or term.ratio > _LARGEST_RATIO:
         return None
-    attributes = pool.attributes | {"term": term, "levels": rounding.levels}
+    attributes = pool.attributes | {"term": term, "levels": rounding.levels, "opset": pool.version}
     return edit.fuse("QuantizedAveragePool", activation.levels, **attributes)
 
 

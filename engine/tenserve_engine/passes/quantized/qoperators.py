@@ -59,6 +59,18 @@ def _stored(edit: Editor, y: Value, position: int) -> Value | None:
     return edit.add("QuantizeLinear", y, scale, zero or Value.of(np.zeros((), dtype)))
 
 
+@rule(lambda x: microsoft.QLinearConv(x))
+def channels_last_convolution(edit: Editor, x: Value) -> Replacement:
+    attributes, others = edit.attributes(edit.result), edit.root.inputs[1:]
+    if not attributes.pop("channels_last"):
+        return edit.add("QLinearConv", x, *others, **attributes)
+    if not x.rank:
+        return None
+    image = edit.add("Transpose", x, perm=(0, x.rank - 1, *range(1, x.rank - 1)))
+    y = edit.add("QLinearConv", image, *others, **attributes)
+    return edit.add("Transpose", y, perm=(0, *range(2, x.rank), 1))
+
+
 @rule(lambda: ops.QLinearConv())
 def spell_convolution(edit: Editor) -> Replacement:
     x, weight, given = _real(edit, 0), _real_weight(edit, 0), input_of(edit.result, 8)
@@ -114,6 +126,7 @@ def _standard_name(edit: Editor) -> str:
 
 
 RULES = [
+    channels_last_convolution,
     spell_convolution,
     spell_matmul,
     spell_gemm,

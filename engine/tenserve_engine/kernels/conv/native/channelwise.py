@@ -106,7 +106,7 @@ def _largest(total: Term, sample: Term, *_: object) -> Term:
 
 
 @inlined
-def _taps_within(origin: int, dilation: int, kernel: int, start: int, stop: int) -> tuple[int, int]:
+def taps_within(origin: int, dilation: int, kernel: int, start: int, stop: int) -> tuple[int, int]:
     """The first tap that lands in [start, stop), and how many do."""
     first, last = 0, kernel
     while first < last and origin + first * dilation < start:
@@ -142,8 +142,8 @@ def _channelwise_routine(declared: Routine, include: _Include, start: float) -> 
             first_line, min(first_line + job.task_lines, job.images * job.out_height)
         ):
             y = out_line % job.out_height * job.step_y - job.top
-            skipped, lines = _taps_within(y, job.dilation_y, job.kernel_height, 0, job.height)
-            padded_lines = _taps_within(
+            skipped, lines = taps_within(y, job.dilation_y, job.kernel_height, 0, job.height)
+            padded_lines = taps_within(
                 y, job.dilation_y, job.kernel_height, y, job.height + job.bottom
             )[1]
             source = x + out_line // job.out_height * job.image_stride
@@ -152,13 +152,13 @@ def _channelwise_routine(declared: Routine, include: _Include, start: float) -> 
             out_x = first_x
             while out_x < last_x:
                 at = out_x * job.step_x - job.left
-                first, taps = _taps_within(at, job.dilation_x, job.kernel_width, 0, job.width)
+                first, taps = taps_within(at, job.dilation_x, job.kernel_width, 0, job.width)
                 count = lines * taps
                 if job.counts_padding:
                     stop = job.width + job.right
                     count = (
                         padded_lines
-                        * _taps_within(at, job.dilation_x, job.kernel_width, at, stop)[1]
+                        * taps_within(at, job.dilation_x, job.kernel_width, at, stop)[1]
                     )
                 place = (out_line * job.out_width + out_x) * channels
                 pixel = source + (at + first * job.dilation_x) * job.pixel_stride

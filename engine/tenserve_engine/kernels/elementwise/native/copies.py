@@ -1,10 +1,11 @@
 """Gathers a strided block into rows of adjacent elements."""
 
-from tenserve_engine.device.jit.compiler import routine
-from tenserve_engine.device.jit.pointers import Floats
+from tenserve_engine.device.jit.compiler import implements, routine
+from tenserve_engine.device.jit.pointers import Bytes, Floats, Ints
 from tenserve_engine.device.jit.tracing import Term, shuffle, traced
 from tenserve_engine.device.jit.vectors import Span, spans
 from tenserve_engine.device.target import LANES
+from tenserve_engine.kernels.elementwise.job import COPY_BYTES, FormulaJob
 
 _SIDE = 4
 
@@ -37,6 +38,33 @@ def gather(
         for column in range(columns):
             for row in range(square_rows if column < square_columns else 0, rows):
                 out[row * out_stride + column] = source[row * row_stride + column * column_stride]
+
+
+@implements(COPY_BYTES)
+def copy_bytes(
+    job: FormulaJob, task: int, scratch: Floats, layout: Ints, out: Bytes, x0: Bytes
+) -> None:
+    """`layout` holds the outer sizes, then the outer, row and column strides of each operand."""
+    across = (job.columns + job.block_columns - 1) // job.block_columns
+    down = (job.rows + job.block_rows - 1) // job.block_rows
+    rank = job.outer_rank
+    out_steps, steps = layout + rank, layout + 2 * rank + 2
+    step = steps[rank + 1]
+    for block in range(task * job.task_blocks, min((task + 1) * job.task_blocks, job.blocks)):
+        first, outer = block % across * job.block_columns, block // (across * down)
+        top = block // across % down * job.block_rows
+        columns = min(job.block_columns, job.columns - first)
+        source, target = x0 + first * step, out + first
+        for axis in range(rank - 1, -1, -1):
+            outer, index = divmod(outer, layout[axis])
+            source, target = source + index * steps[axis], target + index * out_steps[axis]
+        for row in range(top, min(top + job.block_rows, job.rows)):
+            line, out_line = source + row * steps[rank], target + row * out_steps[rank]
+            if step == 1:
+                _copy(line, out_line, columns)
+            else:
+                for column in range(columns):
+                    out_line[column] = line[column * step]
 
 
 @traced

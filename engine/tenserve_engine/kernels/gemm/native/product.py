@@ -14,16 +14,16 @@ from tenserve_engine.device.jit.pointers import (
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.elementwise.native.copies import fill, gather
 from tenserve_engine.kernels.elementwise.native.formula import activate
-from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob
+from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob, WindowJob
 from tenserve_engine.kernels.gemm.native.tile import (
     multiply_floats,
     stream_floats,
 )
 
 
-@routine
+@inlined
 def locate_taps(
-    job: ProductJob, first: int, rows: int, x: Floats, zeros: Floats, table: Table
+    job: WindowJob, first: int, rows: int, x: Floats, zeros: Floats, table: Table
 ) -> None:
     """Fill `table[tap, row]` with where each output pixel's window meets the input."""
     out_x = first % job.out_width

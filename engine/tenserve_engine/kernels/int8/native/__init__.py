@@ -1,0 +1,1 @@
+"""The compiled halves of the 8-bit kernels."""
