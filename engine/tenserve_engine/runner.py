@@ -216,8 +216,11 @@ class Runner:
         """The most optimized program for this part that is right for inputs of these shapes."""
         find = self.program if builds else self._programs.get
         program = find(key)
+        if program and not program.accepts_shared_dims(shapes):
+            key = key._replace(options=replace(key.options, share_dims=False))
+            program = find(key)
         if program and not program.accepts(shapes):
-            program = find(key._replace(options=replace(key.options, share_dims=False)))
+            program = find(key._replace(options=replace(key.options, ordinary_sizes=False)))
         return program
 
     def _make_room(self) -> None:

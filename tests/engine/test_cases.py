@@ -17,3 +17,23 @@ def test_agrees_with_onnxruntime_and_plain_arithmetic(name, mode, tmp_path):
         assert_same(actual, expected)
         by_hand = case.by_hand(**request)
         assert_same(actual, {k: np.asarray(v, expected[k].dtype) for k, v in by_hand.items()})
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    "name",
+    [
+        "integer_shrink",
+        "backward_slice_to_largest",
+        "concat_skips_empty",
+        "gemm_of_vector",
+        "pool_window_overhangs_input",
+        "shape_of_empty_reshape",
+    ],
+)
+def test_gives_the_same_answer_once_converted(name, mode, tmp_path):
+    case = CASES[name]
+    load(case.data).save(tmp_path / "model.rten")
+    actual = load(tmp_path / "model.rten", **MODES[mode]).run(case.inputs)
+    by_hand = case.by_hand(**case.inputs)
+    assert_same(actual, {k: np.asarray(v, actual[k].dtype) for k, v in by_hand.items()})

@@ -14,6 +14,8 @@ from tenserve_engine.compile.workload import is_worth_compiling, most_serial_ele
 from tenserve_engine.decline import Decline
 from tenserve_engine.errors import OutOfMemory
 from tenserve_engine.ir import Expr, Graph, Node
+from tenserve_engine.ir.assumptions import Assumptions
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
 from tenserve_engine.passes.packing import Extent, pack
@@ -46,6 +48,8 @@ class CompileOptions:
     """What makes machine code that no cache has; by default numba, in this process."""
     share_dims: bool = True
     """Optimize as if dimensions of one name were equal. `Program.accepts` checks that they are."""
+    ordinary_sizes: bool = True
+    """Optimize as if no size were 0 or huge where that matters. `Program.accepts` checks it."""
     packed: bool = False
     """Build the program that serves several requests at once, for a graph that packs."""
 
@@ -68,7 +72,7 @@ def prove_packing(graph: Graph, operators: Registry, options: CompileOptions) ->
     if not any(isinstance(size, Expr) for value in graph.inputs for size in value.shape or ()):
         return Packing(False, "no input has a dimension of open size")
     try:
-        shared = _optimize(graph, operators, replace(options, packed=True))
+        shared, assumptions = _optimize(graph, operators, replace(options, packed=True))
         inputs, extent = graph.inputs, _pack(graph, operators)
     except MemoryError:
         raise OutOfMemory("there is not enough memory to prepare the model") from None
@@ -76,7 +80,11 @@ def prove_packing(graph: Graph, operators: Registry, options: CompileOptions) ->
         graph.unlink()
     if isinstance(extent, Decline):
         return Packing(False, extent.reason)
-    measure = Measure(inputs, extent, lambda shapes: all(dim.holds(shapes) for dim in shared))
+
+    def accepts(shapes: Sequence[Ints]) -> bool:
+        return all(dim.holds(shapes) for dim in shared) and assumptions.hold(shapes)
+
+    measure = Measure(inputs, extent, accepts)
     reason = "its weights are applied to each token alone, so all requests can share them"
     return Packing(True, reason, measure.token_axes, measure)
 
@@ -92,10 +100,10 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
     output_names = tuple(value.name for value in graph.outputs)
     serial_elements = most_serial_elements(graph, operators)
     no_kernels = _why_no_kernels(graph, operators, options)
-    shared = _optimize(graph, operators, options)
+    shared, assumptions = _optimize(graph, operators, options)
     if options.packed:
         # Its inputs are lists, whose items `Packing` has checked and whose sizes no plan sees.
-        shared, serial_elements = (), 0
+        shared, assumptions, serial_elements = (), Assumptions(), 0
         _pack(graph, operators)
     if no_kernels is None:
         passes.lower(graph, operators)
@@ -108,6 +116,7 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
         output_names=output_names,
         shared_dims=shared,
         assumes_shared_dims=options.optimize and options.share_dims,
+        assumptions=assumptions,
         threads=options.threads,
         serial_elements=serial_elements,
         needs_blas=planner.needs_blas,
@@ -116,17 +125,22 @@ def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Prog
     )
 
 
-def _optimize(graph: Graph, operators: Registry, options: CompileOptions) -> tuple[SharedDim, ...]:
-    """Rewrite the graph, or only infer its types. Returns the dimensions that its inputs share."""
+def _optimize(
+    graph: Graph, operators: Registry, options: CompileOptions
+) -> tuple[tuple[SharedDim, ...], Assumptions]:
+    """Rewrite the graph, or only infer its types. Returns what was assumed of its inputs."""
     shared = (likely_shared_dims if options.packed else shared_dims)(graph.inputs)
     free_input_dimensions(graph)
     if options.packed or (options.optimize and options.share_dims):
         assume_equal(shared, graph.inputs)
-    if options.optimize:
-        passes.optimize(graph, operators, options.cache)
-    else:
-        infer_shapes(graph, operators)
-    return shared
+    may_assume = options.packed or (options.optimize and options.ordinary_sizes)
+    assumptions = Assumptions(graph.inputs if may_assume else ())
+    with assumptions.recording():
+        if options.optimize:
+            passes.optimize(graph, operators, options.cache)
+        else:
+            infer_shapes(graph, operators)
+    return shared, assumptions
 
 
 def _pack(graph: Graph, operators: Registry) -> Extent | Decline:

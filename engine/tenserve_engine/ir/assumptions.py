@@ -8,11 +8,11 @@ needs the simple form, so a rule may use it once the condition has been recorded
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
 
 from tenserve_engine.ir import dims
 from tenserve_engine.ir.dims import Dim
 from tenserve_engine.ir.graph import Value
+from tenserve_engine.ir.sizes import Ints
 
 _recording: ContextVar["Assumptions | None"] = ContextVar("assumptions", default=None)
 
@@ -32,9 +32,6 @@ class Assumptions:
         }
         self._nonnegative: set[Dim] = set()
 
-    def __bool__(self) -> bool:
-        return bool(self._nonnegative)
-
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Collect what the shape rules that run inside this block assume."""
@@ -51,12 +48,13 @@ class Assumptions:
             self._nonnegative.update(sizes)
         return checkable
 
-    def hold(self, inputs: Sequence[Any]) -> bool:
-        """Whether these arrays, one for each input, meet every assumption."""
-        sizes = {symbol: inputs[at].shape[axis] for symbol, (at, axis) in self._places.items()}
+    def hold(self, shapes: Sequence[Ints]) -> bool:
+        """Whether inputs of these shapes, one for each, meet every assumption."""
         try:
+            places = ((s, self._places[s]) for s in dims.symbols_of(*self._nonnegative))
+            sizes = {symbol: shapes[position][axis] for symbol, (position, axis) in places}
             return all(dims.evaluate(size, sizes) >= 0 for size in self._nonnegative)
-        except (ArithmeticError, ValueError):
+        except (ArithmeticError, LookupError, ValueError):
             return False
 
 

@@ -13,6 +13,7 @@ import numpy as np
 
 from tenserve_engine.errors import EngineError, InputError, MemoryLimitExceeded, OutOfMemory
 from tenserve_engine.ir import Array, Node
+from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
 from tenserve_engine.runtime import blas
@@ -49,6 +50,7 @@ class Program:
     output_names: tuple[str, ...]
     shared_dims: tuple[SharedDim, ...]
     assumes_shared_dims: bool
+    assumptions: Assumptions
     threads: int
     """The most that one run uses."""
     serial_elements: int
@@ -78,6 +80,9 @@ class Program:
 
     def accepts(self, shapes: Sequence[Ints]) -> bool:
         """Whether inputs of these shapes bear out all that was assumed when it was compiled."""
+        return self.accepts_shared_dims(shapes) and self.assumptions.hold(shapes)
+
+    def accepts_shared_dims(self, shapes: Sequence[Ints]) -> bool:
         return not self.assumes_shared_dims or all(dim.holds(shapes) for dim in self.shared_dims)
 
     def plan_for(self, shapes: tuple[Ints, ...]) -> Plan:

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, helper
+from onnx import AttributeProto, helper, parser
 
 from tenserve_engine import load
 from tenserve_engine.formats import assembly, read_model
@@ -239,3 +239,23 @@ def test_the_files_text_is_escaped_and_shortened(body, field):
     hostile = "\x1b[2J\n" + "long " * 10_000
     message = refusal(edited(lambda m: setattr(m.graph.node[0], field, hostile), body))
     assert "\\x1b[2J\\n" in message or message.endswith("Unheard")
+
+
+@pytest.mark.parametrize(
+    ("imports", "node", "expected"),
+    [
+        ('"ai.onnx.ml" : 1', "y = Neg(x)", [1, -2]),
+        ('"ai.onnx.ml" : 1', "y = Clip<max = 0.5>(x)", [-1, 0.5]),  # Only old opsets have `max`.
+        ('"" : 17', "y = ai.onnx.ml.Binarizer(x)", [0, 1]),
+    ],
+)
+def test_a_domain_that_is_not_imported_gets_the_newest_opset_that_fits(imports, node, expected):
+    text = f"<ir_version: 8, opset_import: [{imports}]> g (float[2] x) => (y) {{ {node} }}"
+    model = load(parser.parse_model(text).SerializeToString())
+    assert model.run({"x": X})["y"].tolist() == expected
+
+
+def test_a_constant_may_repeat_a_weight_but_not_contradict_it():
+    body = "w = Constant<value = float[2] {-1, 2}>() y = Add(x, w)"
+    assert load(model_of(body, w=X).SerializeToString()).run({"x": X})["y"].tolist() == [-2, 4]
+    assert "two different weights are named 'w'" in refusal(model_of(body, w=-X))

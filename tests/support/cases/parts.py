@@ -37,7 +37,8 @@ class Case:
 
 def parse(text, opset=17, ir=8, **weights):
     """Build a model from ONNX text; keyword arrays become raw_data initializers."""
-    model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["" : {opset}]> {text}')
+    imports = f'"" : {opset}' + (', "com.microsoft" : 1' if "com.microsoft" in text else "")
+    model = onnx.parser.parse_model(f"<ir_version: {ir}, opset_import: [{imports}]> {text}")
     model.graph.initializer.extend(numpy_helper.from_array(v, k) for k, v in weights.items())
     return model
 

@@ -5,8 +5,9 @@ part of every output is what the request gets alone. It holds for requests of at
 agree on every other dimension and on the inputs that have no axis, and that `Batching.admits`.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -24,9 +25,13 @@ from tenserve_engine.analysis.batching.hypotheses import Axes, plausible_axes
 from tenserve_engine.analysis.batching.walk import Budget, Walk
 from tenserve_engine.analysis.shapes import RULE_FAILURES, free_input_dimensions, site_of
 from tenserve_engine.ir import Array, Dim, Graph, Node, TensorType, Value, dims
+from tenserve_engine.ir.assumptions import Assumptions
+from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
 
 __all__ = ["Batching", "prove_batching"]
+
+_REMEMBERED_SHAPES = 512
 
 
 @dataclass(frozen=True)
@@ -44,12 +49,20 @@ class Batching:
     _places: Mapping[dims.Symbol, tuple[str, int]] = field(
         default_factory=dict, repr=False, compare=False
     )
+    _are_ordinary: Callable[[tuple[Ints, ...]], bool] | None = field(
+        default=None, repr=False, compare=False
+    )
+    """Whether the inputs' shapes meet what the shape rules assumed."""
 
     def admits(self, inputs: Mapping[str, Array]) -> bool:
         """Whether a request's shapes fit each other as the proof assumed. If not, it runs alone.
 
-        Most models assume nothing. Some read a length from one input and use it on another.
+        Some models read a length from one input and use it on another, and many reshape an empty
+        input in another way than the rest.
         """
+        shapes = tuple([getattr(inputs.get(name), "shape", ()) for name in self.input_axes])
+        if self._are_ordinary and not self._are_ordinary(shapes):
+            return False
         if not self._conditions:
             return True
         sizes = {symbol: inputs[name].shape[axis] for symbol, (name, axis) in self._places.items()}
@@ -81,8 +94,9 @@ def _prove(graph: Graph, operators: Registry) -> Batching:
     for axes in hypotheses:
         batch = Batch()
         inputs = [_with_rows(fact, axis, batch) for fact, axis in zip(declared, axes, strict=True)]
+        assumptions = Assumptions([Value(type=fact.type) for fact in inputs])
         try:
-            with np.errstate(all="ignore"):
+            with np.errstate(all="ignore"), assumptions.recording():
                 outcomes = Walk(operators, batch, budget).outcomes(graph, inputs)
             output_axes = _output_axes(graph, outcomes, batch)
         except Refusal as refusal:
@@ -95,6 +109,7 @@ def _prove(graph: Graph, operators: Registry) -> Batching:
                 _by_name(graph.outputs, output_axes),
                 batch.conditions,
                 _places(graph.inputs, dims.symbols_of(*chain.from_iterable(batch.conditions))),
+                lru_cache(_REMEMBERED_SHAPES)(assumptions.hold),
             )
     return Batching(False, reasons[0] if reasons else "no input has a dimension of open size")
 

@@ -18,6 +18,7 @@ from tenserve_engine.kernels.elementwise.copies import Copier
 from tenserve_engine.kernels.gemm.tiling import Sweep
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.kernels.strides import Layout, layout_of
+from tenserve_engine.ops.nn.pooling import AveragePool, MaxPool
 from tenserve_engine.ops.nn.windows import Geometry, Window
 
 _WHOLE_IMAGE = Window()
@@ -34,7 +35,8 @@ def pool(site: KernelSite) -> Kernel | Decline:
     if len(size) not in (1, 2):
         return Decline(f"it has {len(size)} spatial axes, not 1 or 2")
     code = site.link(MAX_POOL if node.op_type == "MaxPool" else AVERAGE_POOL)
-    window, copier, fallback = Window.of(site.attributes), Copier(site), site.fallback
+    assert isinstance(site.numpy_function, MaxPool | AveragePool)
+    window, copier, fallback = site.numpy_function.window, Copier(site), site.fallback
     counts_padding = bool(site.attributes.get("count_include_pad"))
 
     def slide(launcher: Launcher, x: Array) -> Array:
@@ -43,6 +45,8 @@ def pool(site: KernelSite) -> Kernel | Decline:
         if x.shape[1] < LANES:
             return fallback(launcher, _FEW_CHANNELS, x)
         geometry = window.over(x.shape[2:], size)
+        if 0 in geometry.windows:
+            return fallback(launcher, "no window fits the input", x)
         source = copier.with_adjacent_columns(launcher, channels_last(x))
         job = _job(launcher.threads, layout_of(source), geometry, counts_padding)
         out = launcher.empty((len(x), job.out_height, job.out_width, job.out_channels))

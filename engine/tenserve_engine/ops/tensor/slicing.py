@@ -18,7 +18,7 @@ from tenserve_engine.ops.tensor.shared_rules import (
 _WHOLE = slice(None)
 # ONNX Runtime reads these ends as "as far as there is", in either direction.
 _NO_END = (2**31 - 1, 2**63 - 1)
-# Exporters also write "to the end" as any number past int32 or, in tf2onnx, as this.
+# Exporters also write "to the end" as any number from this up; tf2onnx writes just this.
 _FAR = 10**9
 _LONGER_THAN_ANY_AXIS = 2**62
 
@@ -36,7 +36,7 @@ def _slice_length(size: int, start: int, end: int, step: int) -> int:
 
 def _reaches(bound: Dim, size: Dim) -> bool:
     """Whether the bound is known, or may be assumed, to be at least the size."""
-    if isinstance(bound, int) and (bound == _FAR or bound >= _NO_END[0]):
+    if isinstance(bound, int) and bound >= _FAR:
         return bound >= _LONGER_THAN_ANY_AXIS or assume_nonnegative(bound - size)
     return dims.is_nonnegative(bound - size)
 

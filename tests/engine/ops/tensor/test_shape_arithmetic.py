@@ -10,6 +10,7 @@ from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.formats import read_model
 from tenserve_engine.ir import dims
+from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ops import BUILT_IN
 from tests.support.arrays import INT64_MAX, ints
 from tests.support.oracle import parse
@@ -127,3 +128,64 @@ def test_every_shape_in_a_real_model_follows_from_its_inputs(name):
         for dim, size in zip(value.shape, array.shape, strict=True)
     }
     assert_predicted(graph, trace(graph, inputs), sizes, name)
+
+
+# Each takes some size to be neither 0 nor huge, if it may.
+ASSUMING = [
+    "t = Concat<axis = 0>(one, a, minus_one)  z = Reshape(x, t)",
+    "t = Concat<axis = 0>(b, a, minus_one)  z = Reshape(x, t)",
+    "n = Mul(a, b)  t = Concat<axis = 0>(n, minus_one)  z = Reshape(x, t)",
+    "t = Concat<axis = 0>(zero, minus_one)  z = Reshape(x, t)",
+    "t = Concat<axis = 0>(c, a, six)  u = ConstantOfShape(t)  z = Concat<axis = 0>(u, x)",
+]
+
+
+@pytest.mark.parametrize("may_assume", [True, False])
+@pytest.mark.parametrize("program", ASSUMING)
+def test_is_exact_wherever_its_assumptions_hold(program, may_assume):
+    text = f"g (float[A, B, 6] x, float[C] y) => (z) {{ {PRELUDE}  {program} }}"
+    graph = read_model(parse(text, 18, **CONSTANTS), None).graph
+    assumptions = Assumptions(graph.inputs if may_assume else ())
+    with assumptions.recording():
+        infer_shapes(graph, BUILT_IN)
+    symbols = [dims.as_symbol(size) for x in graph.inputs for size in x.shape[:2]]
+    verdicts = set()
+    for sizes in itertools.product((0, 1, 2), repeat=3):
+        shapes = [(*sizes[:2], 6), sizes[2:]]
+        try:
+            frame = trace(graph, [np.zeros(shape, np.float32) for shape in shapes])
+        except OperatorError:
+            continue
+        verdicts.add(holds := assumptions.hold(shapes))
+        if holds:
+            assert_predicted(graph, frame, dict(zip(symbols, sizes, strict=True)), str(sizes))
+    assert verdicts == ({True, False} if may_assume else {True})
+
+
+def test_a_size_that_data_decides_is_not_assumed_to_be_ordinary():
+    text = """g (float[n, 4] x, bool[n] keep) => (y) {
+        boxes = Compress<axis = 0>(x, keep)  count = Shape<end = 1>(boxes)
+        target = Concat<axis = 0>(one, count, minus_one)  z = Reshape(boxes, target)  y = Shape(z)
+    }"""
+    model = load(parse(text, **CONSTANTS))
+    for keep, shape in ([True, False], [1, 1, 4]), ([False, False], [1, 4, 0]):
+        feeds = {"x": np.ones((2, 4), np.float32), "keep": np.array(keep)}
+        assert model.run(feeds)["y"].tolist() == shape
+
+
+@pytest.mark.parametrize("end", [10**9, 2**31, 2**40])
+def test_a_far_bound_still_cuts_a_longer_axis(end):
+    text = "g (uint8[n] x) => (y) { z = Slice(x, start, end)  y = Shape(z) }"
+    model = load(parse(text, start=ints(0), end=ints(end)))
+    for size in (5, end + 1):
+        assert model.run({"x": np.broadcast_to(np.uint8(0), size)})["y"] == min(size, end)
+
+
+def test_a_request_that_breaks_an_assumption_is_not_batched():
+    text = """g (float[n, s, 6] x) => (y) {
+        sizes = Shape<end = 2>(x)  n, s = Split<num_outputs = 2>(sizes)
+        target = Concat<axis = 0>(n, one, s, minus_one)  y = Reshape(x, target)
+    }"""
+    batching = load(parse(text, 18, **CONSTANTS)).batching
+    assert batching.safe and batching.admits({"x": np.ones((2, 3, 6), np.float32)})
+    assert not batching.admits({"x": np.ones((2, 0, 6), np.float32)})

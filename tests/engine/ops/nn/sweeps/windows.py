@@ -170,6 +170,6 @@ def pool_of_a_small_image(d):
     """The window overhangs the image, by less than a stride or by so much that nothing is left."""
     name, opset = d.pick("MaxPool", "AveragePool", "AveragePool", "LpPool"), d.pick(11, 19)
     kernel, strides, pads = d.sizes(2, 3, 4), d.sizes(2, 2, 4), d.maybe([0, 1, 0, 0])
-    x = d.normal(2, 2, d.randint(max(1, kernel[0] - strides[0]), kernel[0] - 1), 7)
+    x = d.normal(2, d.pick(2, 17), d.randint(max(1, kernel[0] - strides[0]), kernel[0] - 1), 7)
     padding = {"count_include_pad": d.flip()} if name == "AveragePool" else {}
     return case(name, [x], opset, kernel_shape=kernel, strides=strides, pads=pads, **padding)
