@@ -63,6 +63,20 @@ def expected_of(kind, feeds, plain, session):
     return expected
 
 
+def assert_outliers_stay_put(graph, plain, models):
+    """An output that a huge input leaves alone on the plain path must be left alone on all."""
+    clean, huge = graph.feeds(graph.draw_sizes()), graph.pick(99999, 1e12, 3e38)
+    polluted = graph.with_outliers(clean, -huge, huge)
+    expected, *moved = (plain.run(feeds) for feeds in (clean, *polluted))
+    kept = {name: (x == moved[0][name]) & (x == moved[1][name]) for name, x in expected.items()}
+
+    def where_kept(outputs):
+        return {name: np.where(kept[name], x, 0) for name, x in outputs.items()}
+
+    for mode, model in models.items():
+        assert_close(where_kept(model.run(polluted[0])), where_kept(expected), f"{mode}, outlier")
+
+
 @pytest.mark.parametrize("seed", seeds("0:60"))
 def test_every_path_agrees(seed):
     graph = random_graph(seed)
@@ -82,4 +96,5 @@ def test_every_path_agrees(seed):
     # Compared only now, so that a later run that overwrites an earlier answer is caught.
     for actual, expected, label in answers:
         assert_close(actual, expected, label)
+    assert_outliers_stay_put(graph, plain, models)
     assert model == original, "the weights, which are read in place, have changed"

@@ -357,6 +357,7 @@ def rotary_cache_as_wide_as_the_head(rng):
 
 BUILDERS = [
     rotary_cache_as_wide_as_the_head,
+    convolution_beside_outlier,
     quantize_missing_value,
     shape_of_empty_reshape,
     backward_slice_to_largest,

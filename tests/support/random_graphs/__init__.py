@@ -4,7 +4,7 @@ import os
 
 import numpy as np
 
-from tests.support.random_graphs import images, layers, pointwise, shaping
+from tests.support.random_graphs import edges, images, layers, pointwise, shaping
 from tests.support.random_graphs.builder import Builder
 
 
@@ -36,6 +36,8 @@ def random_graph(seed):
         else:
             motifs = pointwise.MOTIFS + (shaping.MOTIFS if x.shape else [])
         seen.append(b.pick(*motifs)(b, x))
+    if seen[-1].shape and b.chance(0.4):
+        seen.append(b.pick(*edges.MOTIFS)(b, seen[-1]))
     b.outputs.append(seen[-1].name)
     if b.chance(0.2):
         b.outputs.append(b.op("Identity", b.pick(*seen, b.weight(3))))

@@ -117,7 +117,7 @@ class Builder:
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 
     def draw_sizes(self, *, empty=False):
-        sizes = {name: self.pick(*options) for name, options in SIZES.items()}
+        sizes = {name: self.pick(*options) for name, options in SIZES.items()} | {"misfit": 11}
         return sizes | ({self.pick("n", "n", "s"): 0} if empty else {}) | self.fixed
 
     def feeds(self, sizes, *, special=()):
@@ -134,6 +134,16 @@ class Builder:
                     array.flat[self.rng.integers(array.size)] = value
             feeds[name] = self._scattered(array)
         return feeds
+
+    def with_outliers(self, feeds, *values):
+        """For each value, a copy of the feeds that holds it in the same few places."""
+        copies = [{name: x.copy() for name, x in feeds.items()} for _ in values]
+        for name, (kind, _) in self.inputs.items():
+            if kind == "normal" and feeds[name].size:
+                place = self.rng.integers(feeds[name].size)
+                for copy, value in zip(copies, values, strict=True):
+                    copy[name].flat[place] = value
+        return copies
 
     def _scattered(self, array):
         layout = self.pick("plain", "plain", "permuted", "reversed", "gapped")

@@ -99,6 +99,23 @@ def pool(b, x):
     return Tensor(b.op(op_type, x, **attributes), (*x.shape[:2], *sizes))
 
 
+def overhanging_pool(b, x):
+    """The window is larger than the smallest inputs."""
+    if x.shape[2:] not in (("h", "w"), ("w",)) or b.fixed.keys() & {"h", "w"}:
+        return pool(b, x)
+    window = {key: [7] * (len(x.shape) - 2) for key in ("kernel_shape", "strides")}
+    result = b.op(b.pick("MaxPool", "AveragePool"), x, **window)
+    return Tensor(result, (*x.shape[:2], *_new_sizes(b, x)))
+
+
+def wide_convolution(b, x):
+    """Enough channels for Winograd's method, whose tiles must not spread an outlier."""
+    ones = [1] * (len(x.shape) - 2)
+    wide = b.op("Conv", x, b.weight(32, x.shape[1], *ones, scale=x.shape[1] ** -0.5))
+    weight = b.weight(32, 32, *[3] * len(ones), scale=1 / 17)
+    return Tensor(b.op("Conv", wide, weight, pads=ones * 2), (x.shape[0], 32, *x.shape[2:]))
+
+
 def excitation(b, x):
     pooled = b.op(b.pick("GlobalAveragePool", "GlobalMaxPool"), x)
     ones = [1] * (len(x.shape) - 2)
@@ -120,6 +137,9 @@ MOTIFS = [convolution] * 6 + [
     transposed_convolution,
     pool,
     pool,
+    overhanging_pool,
+    wide_convolution,
+    wide_convolution,
     excitation,
     upsample,
 ]
