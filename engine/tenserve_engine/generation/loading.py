@@ -20,7 +20,7 @@ def generator_for(runner: Runner, context: int | None, cache_bytes: int) -> Gene
         if type(size) is not int or size < least:
             raise ValueError(f"{name} must be a whole number from {least} up, but got {size!r}")
     graph, operators = runner.source.graph, runner.operators
-    ports = Ports.of(graph)
+    ports = Ports.of(graph, operators)
     try:
         graphs = step_graphs(graph, ports, operators, context, cache_bytes)
     except Unrecognised as cause:

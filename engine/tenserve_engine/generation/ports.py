@@ -6,9 +6,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from tenserve_engine.analysis.shapes import infer_shapes
 from tenserve_engine.errors import LoadError
-from tenserve_engine.ir import Array, Graph, Value
+from tenserve_engine.ir import Array, Dim, Graph, Value
 from tenserve_engine.ir.dtypes import is_integer
+from tenserve_engine.ops import Registry
 
 USES_CACHE = "use_cache_branch"
 KEPT_LOGITS = ("logits_to_keep", "num_logits_to_keep")
@@ -31,13 +33,15 @@ class Ports:
     logits: Value
     presents: dict[Value, Value]
     """For each past input, the output that is fed back to it."""
+    past_shapes: dict[Value, list[int | None]]
+    """The shape of each past input for one sequence, with None for its length."""
     counters: tuple[Value, ...]
     """The inputs that follow from lengths alone, such as the mask and the positions."""
     gives_cache: bool
     """It has present outputs, if perhaps no past inputs, so it is surely meant as a decoder."""
 
     @classmethod
-    def of(cls, graph: Graph) -> "Ports":
+    def of(cls, graph: Graph, operators: Registry) -> "Ports":
         """Raises `LoadError` if the graph does not have a decoder's inputs and outputs."""
         pasts, presents = _by_layer(graph.inputs, "past"), _by_layer(graph.outputs, "present")
         counters = tuple(value for value in graph.inputs if value.name in _COUNTERS)
@@ -58,13 +62,36 @@ class Ports:
             if value.dtype is None or value.shape is None:
                 raise _not_a_decoder(f"its input {value.name!r} has no declared type and rank")
         pairs = {past: presents[layer] for layer, past in pasts.items()}
-        return cls(tokens, logits, pairs, counters, bool(presents))
+        return cls(
+            tokens, logits, pairs, _past_shapes(graph, pairs, operators), counters, bool(presents)
+        )
 
 
 def counted(counter: Value, past: int, new: int) -> Array:
     """What to feed one of `Ports.counters`."""
     elements = _COUNTERS[counter.name](past, new).astype(counter.dtype)
     return elements.reshape((1,) * ((counter.rank or 0) - elements.ndim) + elements.shape)
+
+
+def _past_shapes(
+    graph: Graph, presents: dict[Value, Value], operators: Registry
+) -> dict[Value, list[int | None]]:
+    # Some exports leave more than batch and length open. Their presents show those sizes.
+    found: dict[Dim, int] = {}
+    if any(sum(type(size) is not int for size in past.shape or ()) > 2 for past in presents):
+        copy = graph.extract(graph.inputs, list(presents.values()))
+        infer_shapes(copy, operators)
+        for past, present in zip(presents, copy.outputs, strict=True):
+            pairs = zip(past.shape or (), present.shape or (), strict=False)
+            found |= {own: size for own, size in pairs if isinstance(size, int)}
+        copy.unlink()
+    shapes = {}
+    for past in presents:
+        shape = [size if isinstance(size, int) else found.get(size) for size in past.shape or ()]
+        if shape.count(None) > 1 or shape[:1] == [None]:
+            shape[shape.index(None)] = 1
+        shapes[past] = shape
+    return shapes
 
 
 def _holds_ids(value: Value) -> bool:

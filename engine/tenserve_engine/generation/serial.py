@@ -5,13 +5,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from tenserve_engine.analysis.shapes import infer_shapes
 from tenserve_engine.errors import EngineError, InputError, LoadError
 from tenserve_engine.generation.decoder import Piece
 from tenserve_engine.generation.options import CacheUse
 from tenserve_engine.generation.ports import Ports, counted
-from tenserve_engine.ir import Array, Dim, Graph, Node, Value
-from tenserve_engine.ops import Registry
+from tenserve_engine.ir import Array, Node, Value
 from tenserve_engine.runner import Runner
 from tenserve_engine.runtime.options import RunOptions, RunResult
 
@@ -39,7 +37,7 @@ class SerialDecoder:
     def __init__(self, runner: Runner, ports: Ports, context: int, cache_bytes: int) -> None:
         graph, self._runner, self._ports = runner.source.graph, runner, ports
         self._wanted = [value.name for value in (ports.logits, *ports.presents.values())]
-        self._shapes = _past_shapes(graph, ports, runner.operators)
+        self._shapes = {past.name: shape for past, shape in ports.past_shapes.items()}
         self._buffered = {value.name for node in graph.all_nodes() for value in _buffers_of(node)}
         windows = (node.attributes.get("local_window_size", 0) for node in graph.all_nodes())
         self._least_buffer = max(windows, default=0)
@@ -132,21 +130,3 @@ def _buffers_of(node: Node) -> list[Value]:
     if node.op_type == "MultiHeadAttention" and node.input(8):
         return list(filter(None, node.inputs[6:8]))
     return []
-
-
-def _past_shapes(graph: Graph, ports: Ports, operators: Registry) -> dict[str, list[int | None]]:
-    """For one sequence, with None for the length. Presents show the sizes that pasts leave open."""
-    copy = graph.extract(graph.inputs, list(ports.presents.values()))
-    infer_shapes(copy, operators)
-    # A name that several inputs share is one symbol.
-    found: dict[Dim, int] = {}
-    for past, present in zip(ports.presents, copy.outputs, strict=True):
-        pairs = zip(past.shape or (), present.shape or (), strict=False)
-        found |= {own: size for own, size in pairs if isinstance(size, int)}
-    shapes = {}
-    for past in ports.presents:
-        shape = [size if isinstance(size, int) else found.get(size) for size in past.shape or ()]
-        if None in shape and (shape.count(None) > 1 or shape[0] is None):
-            shape[shape.index(None)] = 1
-        shapes[past.name] = shape
-    return shapes

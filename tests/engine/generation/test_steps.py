@@ -5,6 +5,7 @@ import itertools
 import threading
 import weakref
 
+import numpy as np
 import pytest
 
 from tenserve_engine import (
@@ -30,6 +31,70 @@ DECODERS = {
 @pytest.fixture(scope="module")
 def model():
     return load(Decoder("genai").model, threads=2)
+
+
+@pytest.mark.parametrize("decoder", DECODERS.values(), ids=DECODERS)
+def test_a_seeded_generation_keeps_every_bit(decoder):
+    fresh = load(decoder.model, threads=3).generator
+    prompt, settings = prompt_of(500), {"max_tokens": 30, "seed": 7, **SAMPLED}
+    options = GenerateOptions(**settings)
+    generator = fresh(context=1024)
+    (expected,) = finish(generator, generator.add(prompt, options), options=RunOptions(threads=1))
+    assert len({token.id for token in expected}) > 10
+
+    again = generator.add(prompt, options)
+    assert finish(generator, again) == [expected], "on a reused prefix, with more threads"
+    assert again.reused == len(prompt) - 1
+
+    generator = fresh(context=1024)
+    others = [
+        generator.add(prompt_of(n, seed=n), GenerateOptions(max_tokens=20 + n % 50, **SAMPLED))
+        for n in (1, 3, 17, 40, 64, 65, 130)
+    ]
+    own = generator.add(prompt, options)
+    assert finish(generator, *others, own)[-1] == expected, "in small pieces, among seven others"
+    assert own.reused == 0
+
+
+def test_the_next_turn_reuses_the_last_and_keeps_every_bit(model):
+    generator, first = model.generator(), prompt_of(100)
+    reply = [token.id for token in alone(generator, first, max_tokens=50)]
+    second, options = (
+        first + reply + prompt_of(20, seed=1),
+        GenerateOptions(max_tokens=9, logprobs=2),
+    )
+    turn = generator.add(second, options)
+    assert finish(generator, turn) == [alone(model.generator(), second, max_tokens=9, logprobs=2)]
+    assert turn.reused == 149
+
+
+def test_sequences_join_and_leave_at_random_in_a_small_cache(model):
+    """Their prompts share prefixes, so pages are shared, copied, merged and evicted."""
+    random = np.random.default_rng(0)
+    stems = [prompt_of(200, seed) for seed in range(3)]
+    prompts = [[*stem[:n], n] for stem in stems for n in (5, 63, 64, 127, 150)]
+    settings = {"max_tokens": 12, "logprobs": 1}
+    roomy = model.generator()
+    expected = [alone(roomy, prompt, echo=True, **settings) for prompt in prompts]
+    generator = model.generator(cache_bytes=8 * PAGE_BYTES)
+    live, reused, refusals = {}, 0, 0
+    for _ in range(600):
+        index = random.integers(len(prompts))
+        if generation := generator.add(prompts[index], GenerateOptions(**settings)):
+            live[generation] = iter(expected[index])
+        refusals += generation is None
+        for generation, token in generator.step(g for g in live if random.random() < 0.8).items():
+            assert token == next(live[generation])
+        for generation in list(live):
+            if generation.finished or random.random() < 0.05:
+                generator.drop(generation)
+                reused += generation.reused
+                del live[generation]
+        assert generator.cache.used <= generator.cache.capacity
+    for generation in live:
+        generator.drop(generation)
+    assert reused > 2000 and refusals > 100
+    assert generator.cache.used == 0
 
 
 def test_room_is_reserved_up_front_and_freed_at_once(model):

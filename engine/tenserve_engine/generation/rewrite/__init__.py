@@ -19,12 +19,18 @@ from tenserve_engine.errors import LoadError
 from tenserve_engine.generation.ports import KEPT_LOGITS, USES_CACHE, Ports, counted
 from tenserve_engine.generation.rewrite.attention import CacheInputs, CacheRules
 from tenserve_engine.generation.rewrite.lengths import Feed, Lengths, Unrecognised
-from tenserve_engine.generation.rewrite.positions import Tabulation, plain_sizes, score_every_token
+from tenserve_engine.generation.rewrite.positions import (
+    Tabulation,
+    look_up_angles,
+    plain_sizes,
+    score_every_token,
+)
 from tenserve_engine.ir import Dim, Graph, Shape, TensorType, Value, dims
+from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ir.dtypes import FLOAT32, INT64
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.fused.cached_attention import PAGE_TOKENS
-from tenserve_engine.passes import attention
+from tenserve_engine.passes.attention import RULES as ATTENTION_FUSION
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule
 
 __all__ = ["StepGraphs", "Unrecognised", "step_graphs"]
@@ -53,11 +59,17 @@ def step_graphs(
 
     def rewritten(has_past: bool) -> StepGraphs:
         one = _for_one_sequence(graph, ports, has_past)
+        longest = context if has_past else min(context, _LONGEST_WITHOUT_PAST)
+        lengths = Lengths(one.extent, one.feeds, operators, longest)
+        assumptions = Assumptions([one.extent])
         try:
-            with np.errstate(all="ignore"):
-                return _rewritten(one, operators, context, cache_bytes)
+            with np.errstate(all="ignore"), assumptions.recording():
+                graphs = _rewritten(one, lengths, operators, cache_bytes)
         finally:
             one.graph.unlink()
+        if not lengths.bear_out(assumptions):
+            raise Unrecognised("its shapes are not the same function of lengths for all lengths")
+        return graphs
 
     # A merged export's branch with a past is often traced for one token. The other one will do.
     is_merged = any(counter.name == USES_CACHE for counter in ports.counters)
@@ -68,11 +80,11 @@ def step_graphs(
 
 
 def _rewritten(
-    one: "_OneSequence", operators: Registry, context: int, cache_bytes: int
+    one: "_OneSequence", lengths: Lengths, operators: Registry, cache_bytes: int
 ) -> StepGraphs:
-    graph, (past, count) = one.graph, one.extent.shape or ()
+    graph, (_, count) = one.graph, one.extent.shape or ()
     passes.canonicalize(graph, operators)
-    passes.apply_rules(attention.RULES, graph, operators)
+    passes.apply_rules(ATTENTION_FUSION, graph, operators)
     logits, *presents = graph.outputs
     graph.outputs = [logits]
     if logits.shape and logits.shape[1:2] == (1,):
@@ -85,11 +97,9 @@ def _rewritten(
         pool=Value("pool", TensorType(FLOAT32, (1, 1))),
     )
     graph.inputs += inputs
-    longest = context if past != 0 else min(context, _LONGEST_WITHOUT_PAST)
-    lengths = Lengths(one.extent, one.feeds, operators, longest)
     fed_back = dict(zip(one.pasts, presents, strict=False))
     cached = CacheRules(lengths, inputs, fed_back, one.position_ids, count)
-    _insist_on([*cached.rules(), plain_sizes(lengths)], graph, operators)
+    _insist_on([*cached.rules(), plain_sizes(lengths), look_up_angles], graph, operators)
     if not cached.page_floats:
         raise Unrecognised("it has no attention of a known form")
     # Tables of positions need reach no further than the cache can.
@@ -148,8 +158,8 @@ def _for_one_sequence(source: Graph, ports: Ports, has_past: bool) -> _OneSequen
     tokens, *others = graph.inputs
     counters, pasts = others[: len(ports.counters)], others[len(ports.counters) :]
     tokens.type = TensorType(tokens.dtype, (1, count))
-    for value in pasts:
-        value.type = TensorType(value.dtype, _past_shape(value.shape or (), past))
+    for value, sizes in zip(pasts, ports.past_shapes.values(), strict=True):
+        value.type = TensorType(value.dtype, tuple(past if n is None else n for n in sizes))
 
     # Coming first, this input is where all shape arithmetic will read both lengths from.
     extent = Value("extent", TensorType(INT64, (past, count)))
@@ -170,15 +180,6 @@ def _counter_shape(counter: Value, past: Dim, count: Dim) -> Shape:
     """Each size is 1 or a length, and a sample shows which."""
     sizes = {1: 1, 2: count, 5: past + count}
     return tuple(sizes[size] for size in counted(counter, 3, 2).shape)
-
-
-def _past_shape(declared: Shape, length: Dim) -> Shape:
-    """Of [..., batch, head, token, depth]. Any other layout will fit no pattern."""
-    known = {len(declared) - 4: 1, len(declared) - 2: length}
-    return tuple(
-        size if isinstance(size, int) else known.get(axis, dims.unknown())
-        for axis, size in enumerate(declared)
-    )
 
 
 def _require_closed(graph: Graph) -> None:

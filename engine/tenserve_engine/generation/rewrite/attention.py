@@ -177,13 +177,20 @@ class CacheRules:
         bias, padding, added, _, _, past_length, beams = map(node.input, range(3, 10))
         operands = [value for value in node.inputs[:3] if value and value.rank == 3]
         _insist(edit, len(operands) == 3 and not beams, "takes packed heads or beams")
+        if self._presents and not node.input(6):
+            _insist(edit, not bias and not past_length, "ignores the past")
+            query = _split(edit, operands[0], edit.attributes(edit.result)["num_heads"])
+            key, value = (self._new_part(edit, _own_heads(edit, x, query)) for x in operands[1:])
+            # Without its own past, the operator aligns its first query with the first key.
+            _insist(edit, not edit.attributes(edit.result)["unidirectional"], "hides its past")
+            return self._padded(edit, Heads(query, key, value), padding, added)
         self._continue(edit, node.inputs[6:8])
         if past_length:
             self._require(edit, past_length, _past, "past_sequence_length")
         if bias:
             biases = _thirds(edit, bias, [_size(edit, x, 2) for x in operands], axis=0)
             operands = [edit.add("Add", *pair) for pair in zip(operands, biases, strict=True)]
-        return self._padded(edit, operands, padding, added)
+        return self._padded(edit, _in_heads(edit, operands), padding, added)
 
     def _projected(self, edit: Editor) -> Replacement:
         node = edit.root
@@ -195,17 +202,16 @@ class CacheRules:
             projected = edit.add("Add", projected, bias)
         widths = edit.attributes(edit.result)["qkv_hidden_sizes"]
         operands = _thirds(edit, projected, widths or [_size(edit, projected, 2) // 3] * 3, axis=2)
-        return self._padded(edit, operands, padding, added)
+        return self._padded(edit, _in_heads(edit, operands), padding, added)
 
     def _padded(
-        self, edit: Editor, operands: Sequence[Value], padding: Value | None, added: Value | None
+        self, edit: Editor, heads: Heads, padding: Value | None, added: Value | None
     ) -> Value:
         """What ONNX Runtime's two operators with a padding mask share."""
         attributes = edit.attributes(edit.result)
         if padding:
             expected = _total if padding.rank == 1 else _ones
             self._require(edit, padding, expected, "the padding mask")
-        heads = Heads(*(_split(edit, x, attributes["num_heads"]) for x in operands))
         causal = bool(attributes["unidirectional"])
         attended = self._attend(edit, heads, attributes["scale"], [added], causal=causal)
         return _as_result(edit, attended)
@@ -285,6 +291,7 @@ def _capped_pattern() -> Pattern:
 
 
 _CAPPED = _capped_pattern()
+_MERGED = ops.Reshape(ops.Transpose(Pattern(name="heads")).named("by_token"))
 
 
 def _insist(edit: Editor, condition: object, complaint: str) -> None:
@@ -301,6 +308,21 @@ def _size(edit: Editor, value: Value, axis: int) -> int:
 
 def _split(edit: Editor, x: Value, heads: int) -> Value:
     return split_heads(edit, _wide(edit, x), heads, _size(edit, x, 2) // heads)
+
+
+def _in_heads(edit: Editor, operands: Sequence[Value]) -> Heads:
+    return Heads(*(_split(edit, x, edit.attributes(edit.result)["num_heads"]) for x in operands))
+
+
+def _own_heads(edit: Editor, merged: Value, query: Value) -> Value:
+    """Keys or values as they were before being repeated and merged to suit the query's heads."""
+    for found in edit.match(_MERGED, _unconverted(merged)):
+        heads = found["heads"]
+        is_merge = edit.attributes(found["by_token"])["perm"] == (0, 2, 1, 3)
+        if is_merge and heads.shape and merged.shape and merged.shape[:2] == (1, heads.shape[2]):
+            _insist(edit, _size(edit, heads, 1) == _size(edit, query, 1), "regroups its heads")
+            return repeated_heads(edit, heads)[0]
+    return merged
 
 
 def _thirds(edit: Editor, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:

@@ -6,13 +6,15 @@ depends on its position alone. Both are checked at lengths that span the context
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tenserve_engine.analysis.shapes import RULE_FAILURES
 from tenserve_engine.ir import Array, Dim, Node, Value, dims
+from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ops import Registry
 
 # A mask term this low leaves a key no weight in float32.
@@ -50,10 +52,8 @@ class Lengths:
 
     def holds(self, value: Value, expected: Expectation) -> bool:
         """Whether a value's elements are those expected."""
-        return all(
-            np.array_equal(self._at(value, past, new).ravel(), expected(past, new))
-            for past, new in self._probes()
-        )
+        samples = self._samples(partial(self._at, value))
+        return all(np.array_equal(x.ravel(), expected(past, new)) for past, new, x in samples)
 
     def agree(self, a: Dim, b: Dim) -> bool:
         """Whether two sizes are equal within the context."""
@@ -63,6 +63,10 @@ class Lengths:
             if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
                 return False
         return True
+
+    def bear_out(self, assumptions: Assumptions) -> bool:
+        """Whether what shape inference assumed of `extent` is true within the context."""
+        return all(assumptions.hold([_of_both_lengths(*probe)]) for probe in self._probes())
 
     def window(self, masks: Sequence[Value], *, causal: bool, window: int) -> int:
         """How many keys a token sees under an operator's masks and settings; 0 for all."""
@@ -76,19 +80,20 @@ class Lengths:
         self._limit_to(visible)
         count = int(visible(*self._ending_at(self.context))[-1].sum())
         found = 0 if count == self.context else count
-        for past, new in self._probes():
-            if not np.array_equal(visible(past, new), _band(past, new, found)):
+        for past, new, seen in self._samples(visible):
+            if not np.array_equal(seen, _band(past, new, found)):
                 raise Unrecognised("its mask is not causal, with a sliding window or without")
         return found
 
     def table(self, value: Value) -> Table:
         """The value at every position."""
-        self._limit_to(lambda past, new: self._at(value, past, new))
-        one, two = (self._at(value, 0, new).shape for new in (1, 2))
-        axes = [axis for axis, sizes in enumerate(zip(one, two, strict=False)) if sizes == (1, 2)]
-        table = Table(self._at(value, 0, self.context), axes[0] if axes else None)
-        for past, new in self._probes():
-            found, expected = self._at(value, past, new), table.array
+        function = partial(self._at, value)
+        self._limit_to(function)
+        one, two, whole = (_attempt(function, 0, new) for new in (1, 2, self.context))
+        sizes = enumerate(zip(one.shape, two.shape, strict=False))
+        table = Table(whole, next((axis for axis, pair in sizes if pair == (1, 2)), None))
+        for past, new, found in self._samples(function):
+            expected = table.array
             if table.axis is not None and expected.shape[table.axis] == self.context:
                 expected = expected.take(np.arange(past, past + new), table.axis)
             if found.shape != expected.shape or not np.allclose(found, expected, 0, 1e-6):
@@ -98,12 +103,20 @@ class Lengths:
         return table
 
     def _probes(self) -> list[tuple[int, int]]:
-        """Lengths of a past and of new tokens, on both sides of every power of two."""
+        """Lengths of a past and of new tokens: prompts, and steps just past each power of two."""
         ends = {min(2**power + 1, self.context) for power in range(self.context.bit_length() + 1)}
         prompts = [(0, min(new, self.context)) for new in (1, 2, 7, _LONG_PROMPT)]
-        if not self._has_past:
-            return [*prompts, *((0, end) for end in ends)]
-        return [*prompts, *((end - new, new) for end in ends for new in (1, 3) if new <= end)]
+        return [*prompts, *map(self._ending_at, ends)]
+
+    def _samples(self, function: Feed) -> Iterator[tuple[int, int, Array]]:
+        for past, new in self._probes():
+            yield past, new, _attempt(function, past, new)
+            # Several tokens after a past stand in for a long prompt, if the export allows them.
+            if past > 2:
+                try:
+                    yield past - 2, 3, function(past - 2, 3)
+                except RULE_FAILURES:
+                    continue
 
     def _ending_at(self, total: int) -> tuple[int, int]:
         return (total - 1, 1) if self._has_past else (0, total)
@@ -156,6 +169,13 @@ class Lengths:
         results = self._operators[node].bind(node)(*operands)
         several = results if isinstance(results, tuple) else (results,)
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in several]
+
+
+def _attempt(function: Feed, past: int, new: int) -> Array:
+    try:
+        return function(past, new)
+    except RULE_FAILURES as error:
+        raise Unrecognised(f"its masks or positions fail for {new} tokens: {error}") from None
 
 
 def _of_both_lengths(past: int, new: int) -> Array:

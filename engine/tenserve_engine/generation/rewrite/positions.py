@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 
-from tenserve_engine.analysis.shapes import RULE_FAILURES
 from tenserve_engine.generation.rewrite.lengths import Lengths, Unrecognised
 from tenserve_engine.ir import Dim, Expr, Node, Value, dims
+from tenserve_engine.ir.dtypes import FLOAT16, FLOAT32, to_code
 from tenserve_engine.ops.registry import FUSED
-from tenserve_engine.passes.patterns import kind_of, ops
+from tenserve_engine.passes.patterns import kind_of, microsoft, ops
 from tenserve_engine.passes.queries import integers, listed
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule, rule
 
@@ -58,10 +58,7 @@ class Tabulation:
             raise Unrecognised(f"{node} branches or loops on lengths")
         if kind_of(node) in (("", "Reshape"), ("", "Expand")):
             return _resized(edit, node)
-        try:
-            inputs = [self._look_up(edit, x) if x in self._of_lengths else x for x in node.inputs]
-        except RULE_FAILURES as error:
-            raise Unrecognised(f"what {node} reads fails for one sequence: {error}") from None
+        inputs = [self._look_up(edit, x) if x in self._of_lengths else x for x in node.inputs]
         return edit.add_node(
             node.op_type, node.domain, node.version, inputs, node.attributes, len(node.outputs)
         )
@@ -88,6 +85,30 @@ def _resized(edit: Editor, node: Node) -> Value:
         if node.op_type == "Expand" and len(fixed) == len(shape):
             return edit.add("Expand", x, integers(*fixed))
     raise Unrecognised(f"{node} gives a shape that does not follow from the number of tokens")
+
+
+@rule(lambda x: ops.RotaryEmbedding(x) | microsoft.RotaryEmbedding(x))
+def look_up_angles(edit: Editor, x: Value) -> Replacement:
+    """Take the look-up out of a rotation, so that all layers share one and kernels read no ids."""
+    node, attributes = edit.root, edit.attributes(edit.result)
+    ids, cos, sin = map(node.input, (1, 2, 3) if node.domain else (3, 1, 2))
+    if not (ids and cos and sin and x.shape and cos.shape and ids.shape == (1, x.shape[-2])):
+        return None
+    pairs, width = cos.shape[-1], x.shape[-1]
+    if not (isinstance(pairs, int) and isinstance(width, int) and x.dtype in (FLOAT16, FLOAT32)):
+        return None
+    heads, rotated = attributes["num_heads"], attributes["rotary_embedding_dim"]
+    if node.domain and not (heads and rotated):
+        heads = width // (2 * pairs)
+    angles = (edit.add("Gather", table, ids) for table in (cos, sin))
+    y = edit.add(
+        "RotaryEmbedding",
+        *(edit.add("Cast", operand, to=to_code(FLOAT32)) for operand in (x, *angles)),
+        interleaved=attributes["interleaved"],
+        num_heads=heads,
+        rotary_embedding_dim=rotated,
+    )
+    return edit.fuse("Narrow", y) if x.dtype == FLOAT16 else y
 
 
 @rule(lambda x, index: ops.Unsqueeze(ops.Gather(x, index).named("last")))
