@@ -88,17 +88,19 @@ OFFERS: defaultdict[tuple[str, str], list[Offer]] = defaultdict(list)
 
 
 def kernel(
-    *op_types: str, domain: str = "", float32: Sequence[int] | None = None
+    *op_types: str, domain: str = "", float32: Sequence[int] | None = None, first: bool = False
 ) -> Callable[[_Function], _Function]:
     """Declare a function that answers a site with a kernel, or with the reason that it cannot.
 
     It is asked only if the inputs at the positions in `float32`, by default all of them, are known
-    to be float32. It must check the types of any others that it passes to compiled code.
+    to be float32. It must check the types of any others that it passes to compiled code. A kernel
+    for a special case goes `first`, ahead of those that other modules declare.
     """
 
     def declare(function: _Function) -> _Function:
         for op_type in op_types:
-            OFFERS[domain, op_type].append(Offer(function, float32))
+            offers = OFFERS[domain, op_type]
+            offers.insert(0 if first else len(offers), Offer(function, float32))
         return function
 
     return declare

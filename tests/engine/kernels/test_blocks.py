@@ -44,7 +44,7 @@ def test_layers_of_any_size(rows, depth, columns, block_size, bits):
     model = block_layer(depth, columns, bits, block_size, centred=columns > 200, tail=tail)
     feeds = {"x": normal(rows, depth), "r": normal(rows, columns)}
     assert planned_operators(model) == ["BlockLinear"]
-    assert kernels_used(model, feeds) == {f"kernels.nbits.native.multiply_{bits}"}
+    assert kernels_used(model, feeds) == {f"kernels.nbits.native.floats.uint{bits}"}
     assert_kernels_agree(model, feeds)
 
 

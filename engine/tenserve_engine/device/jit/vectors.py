@@ -93,7 +93,7 @@ class Reduction:
         return reduce(self._combine, (fold(p.now, self._combine) for p in self._partial.values()))
 
 
-def prefetch(pointer: Term, offset: Operand = 0) -> None:
-    """Start bringing a line into the L2 cache. Any address is safe."""
+def prefetch(pointer: Term, offset: Operand = 0, *, level: int = 2) -> None:
+    """Start bringing a line into the L2 cache, or the L1. Any address is safe."""
     address = builder().bitcast((pointer + term(offset)).value, ir.IntType(8).as_pointer())
-    call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(2), INT32(1))
+    call("llvm.prefetch.p0", ir.VoidType(), address, INT32(0), INT32(4 - level), INT32(1))

@@ -11,20 +11,25 @@ from tenserve_engine.kernels.registry import KernelSite
 
 
 def packed(
-    site: KernelSite, recipe: str, sources: list[Array], matrix: Callable[[], Array]
+    site: KernelSite,
+    recipe: str,
+    sources: list[Array],
+    matrix: Callable[[], Array],
+    width: int = PANEL,
 ) -> Array:
     """The cached panels of `matrix()`, which has 4-byte elements and is [..., depth, columns]."""
-    return site.cache.array(f"{recipe} in panels of {PANEL}", sources, lambda: panels_of(matrix()))
+    name = f"{recipe} in panels of {width}"
+    return site.cache.array(name, sources, lambda: panels_of(matrix(), width))
 
 
-def panels_of(matrix: Array) -> Array:
-    """[..., depth, columns] as [..., panel, depth, PANEL], filled out with zeros."""
+def panels_of(matrix: Array, width: int = PANEL) -> Array:
+    """[..., depth, columns] as [..., panel, depth, width], filled out with zeros."""
     *stack, depth, columns = matrix.shape
-    whole, rest = divmod(columns, PANEL)
-    panels = np.zeros((*stack, ceil_divide(columns, PANEL), depth, PANEL), matrix.dtype)
-    body = matrix[..., : whole * PANEL].reshape(*stack, depth, whole, PANEL)
+    whole, rest = divmod(columns, width)
+    panels = np.zeros((*stack, ceil_divide(columns, width), depth, width), matrix.dtype)
+    body = matrix[..., : whole * width].reshape(*stack, depth, whole, width)
     panels[..., :whole, :, :] = body.swapaxes(-2, -3)
-    panels[..., whole:, :, :rest] = matrix[..., None, :, whole * PANEL :]
+    panels[..., whole:, :, :rest] = matrix[..., None, :, whole * width :]
     return panels
 
 

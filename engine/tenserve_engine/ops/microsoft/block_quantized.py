@@ -89,7 +89,7 @@ class BlockWeights(NamedTuple):
     rows=all_but_last,
 )
 class MatMulNBits:
-    """`accuracy_level` only permits less precision, so the product is always in float32."""
+    """`accuracy_level` only permits less precision, so this product is always in float32."""
 
     def __init__(
         self,

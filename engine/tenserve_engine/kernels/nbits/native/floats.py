@@ -1,11 +1,16 @@
-"""Products with block-quantized weights, which stay narrow until they are in the cache.
+"""Products with weights that stay narrow until they are in a register or the L1 cache.
 
-A panel is a series of blocks. Each has a line of scales, a line of offsets, and then lines of
-32-bit words that hold successive depths, lowest bits first. A line has `PANEL` entries.
+A panel is a series of blocks, made of lines of `PANEL` 32-bit words. A quantized block has a line
+of scales, a line of offsets, and then words that hold successive depths, lowest bits first. A block
+of 16-bit floats is one line, which holds one depth's columns and then the next depth's.
 """
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import TypeAlias
+
+from llvmlite import ir
 
 from tenserve_engine.device.jit.compiler import implements
 from tenserve_engine.device.jit.pointers import (
@@ -20,6 +25,7 @@ from tenserve_engine.device.jit.tracing import (
     INT32,
     Term,
     Variable,
+    builder,
     cases,
     fma,
     loop,
@@ -27,10 +33,10 @@ from tenserve_engine.device.jit.tracing import (
     traced,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
-from tenserve_engine.device.target import LANES, PANEL
+from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.native.tile import multiply_floats
-from tenserve_engine.kernels.nbits.job import BLOCK_PRODUCTS, STREAMED_BLOCK_ROWS, BlockProductJob
+from tenserve_engine.kernels.nbits.job import BLOCK_PRODUCTS, BlockProductJob
 
 _VECTORS = [Span(column) for column in range(0, PANEL, LANES)]
 _HEADER_LINES = 2
@@ -38,19 +44,25 @@ _CACHE_LINE = 16
 _AHEAD = 1024
 
 
-def _weights(
-    bits: int, panel: Term, blocks: Term, words: Term
-) -> Iterator[tuple[Term, list[Term]]]:
-    """Emit the body of the caller's `for` for each depth, with its line of weights as vectors."""
-    fields = 32 // bits
+_Lines: TypeAlias = Iterator[tuple[Term, list[Term]]]
+"""Emits the body of the caller's `for` for each depth, with its line of weights as vectors."""
+
+
+def _fetch_ahead(line: Term) -> Term:
+    for offset in range(0, PANEL, _CACHE_LINE):
+        prefetch(line, _AHEAD + offset)
+    return line
+
+
+def _quantized(bits: int, panel: Term, blocks: Term, block_lines: Term) -> _Lines:
+    fields, words = 32 // bits, block_lines - _HEADER_LINES
 
     def line_at(pointer: Term) -> list[Term]:
-        for offset in range(0, PANEL, _CACHE_LINE):
-            prefetch(pointer, _AHEAD + offset)
-        return [vector.load(pointer) for vector in _VECTORS]
+        line = _fetch_ahead(pointer)
+        return [vector.load(line) for vector in _VECTORS]
 
     with loop(0, blocks) as block:
-        start = panel + block * (words + _HEADER_LINES) * PANEL
+        start = panel + block * block_lines * PANEL
         scales, offsets = line_at(start), line_at(start + PANEL)
         with loop(0, words) as word:
             codes = [x.bits_as(INT32) for x in line_at(start + (word + _HEADER_LINES) * PANEL)]
@@ -61,22 +73,45 @@ def _weights(
                 yield depth, list(map(fma, levels, scales, offsets))
 
 
-def _block_routine(bits: int) -> Callable[..., None]:
+def _halves(widen: Callable[[Term], Term], panel: Term, blocks: Term, _: Term) -> _Lines:
+    with loop(0, blocks) as block:
+        line = _fetch_ahead(panel + block * PANEL)
+        halves = Term(builder().bitcast(line.value, ir.IntType(16).as_pointer()))
+        for second in range(2):
+            yield block * 2 + second, [widen(v.load(halves + second * PANEL)) for v in _VECTORS]
+
+
+_FORMATS: dict[str, Callable[[Term, Term, Term], _Lines]] = {
+    **{f"uint{bits}": partial(_quantized, bits) for bits in (2, 4, 8)},
+    "float16": partial(_halves, lambda x: x.bits_as(ir.HalfType()).converted("fpext", FLOAT)),
+    "bfloat16": partial(_halves, lambda x: (x.converted("zext", INT32) << 16).bits_as(FLOAT)),
+}
+
+
+def _block_routine(name: str) -> Callable[..., None]:
+    weights_of = _FORMATS[name]
+
     @traced
-    def expand(panel: Term, blocks: Term, words: Term, out: Term) -> None:
-        for depth, line in _weights(bits, panel, blocks, words):
+    def expand(panel: Term, blocks: Term, block_lines: Term, out: Term) -> None:
+        for depth, line in weights_of(panel, blocks, block_lines):
             for vector, weight in zip(_VECTORS, line, strict=True):
                 vector.store(out + depth * PANEL, weight)
 
     @traced
     def stream(
-        rows: Term, table: Term, panel: Term, blocks: Term, words: Term, out: Term, stride: Term
+        rows: Term,
+        table: Term,
+        panel: Term,
+        blocks: Term,
+        block_lines: Term,
+        out: Term,
+        stride: Term,
     ) -> None:
         """Multiply a few rows as the weights are expanded, to the same bits as the tile."""
-        for height in cases(rows, list(range(1, STREAMED_BLOCK_ROWS + 1))):
+        for height in cases(rows, list(range(1, TILE_ROWS + 1))):
             sources = [table[row] for row in range(height)]
             sums = [[Variable(splat(0.0)) for _ in _VECTORS] for _ in sources]
-            for depth, line in _weights(bits, panel, blocks, words):
+            for depth, line in weights_of(panel, blocks, block_lines):
                 for source, row_sums in zip(sources, sums, strict=True):
                     for weight, total in zip(line, row_sums, strict=True):
                         total.now = fma(source[depth], weight, total.now)
@@ -84,7 +119,7 @@ def _block_routine(bits: int) -> Callable[..., None]:
                 for vector, total in zip(_VECTORS, row_sums, strict=True):
                     vector.store(out + stride * row, total.now)
 
-    @implements(BLOCK_PRODUCTS[bits])
+    @implements(BLOCK_PRODUCTS[name])
     def multiply(
         job: BlockProductJob,
         task: int,
@@ -100,27 +135,33 @@ def _block_routine(bits: int) -> Callable[..., None]:
         ranges = (job.columns + width - 1) // width
         first, start = task // ranges * job.task_rows, task % ranges * width
         rows, stop = min(job.task_rows, job.rows - first), min(start + width, job.columns)
-        words, nothing = job.block_size * bits // 32, as_floats(0)
+        lines, nothing = job.block_lines, as_floats(0)
         expanded = scratch + job.expanded
         table = as_table(scratch + job.table)
         for row in range(rows):
             table[row] = x + (first + row) * job.row_stride
-        few = rows <= STREAMED_BLOCK_ROWS and job.depth == job.blocks * job.block_size
+        height = rows if rows <= TILE_ROWS else (rows + 1) // 2
         for block in range(0, job.blocks, max(job.blocks_at_once, 1)):
             blocks = min(job.blocks_at_once, job.blocks - block)
             offset, final = block * job.block_size, block + blocks == job.blocks
             for column in range(start, stop, PANEL):
                 columns, place = min(PANEL, stop - column), first * job.columns + column
-                panel = panels + (column * job.blocks + block * PANEL) * (words + _HEADER_LINES)
-                streams = few and columns == PANEL and blocks == job.blocks
-                if streams:
-                    stream(rows, table, panel, blocks, words, out + place, job.columns)
-                else:
-                    expand(panel, blocks, words, expanded)
+                panel = panels + (column * job.blocks + block * PANEL) * lines
+                streams = job.streams and columns == PANEL
+                for row in range(0, rows if streams else 0, max(height, 1)):
+                    sums = out + place + row * job.columns
+                    count = min(height, rows - row)
+                    stream(count, table + row, panel, blocks, lines, sums, job.columns)
+                if not streams:
+                    expand(panel, blocks, lines, expanded)
+                following = panel + job.blocks * lines * PANEL
+                if column + PANEL >= stop and not final:
+                    following = panels + (start * job.blocks + (block + blocks) * PANEL) * lines
                 multiply_floats(
                     rows, columns, table, 0, 0 if streams else 1,
                     offset, min(blocks * job.block_size, job.depth - offset),
-                    expanded, PANEL, expanded, out + place, job.columns, block + streams, nothing,
+                    expanded, PANEL, following,
+                    out + place, job.columns, block + streams, nothing,
                     offset_if_given(bias, column) if final else nothing,
                     offset_if_given(residual, place) if final else nothing,
                     job.low if final else -math.inf, job.high if final else math.inf,
@@ -132,6 +173,5 @@ def _block_routine(bits: int) -> Callable[..., None]:
     return multiply
 
 
-multiply_2 = _block_routine(2)
-multiply_4 = _block_routine(4)
-multiply_8 = _block_routine(8)
+for _name in _FORMATS:
+    _block_routine(_name)
