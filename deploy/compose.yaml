@@ -9,6 +9,7 @@ services:
     environment:
       - TENSERVE_API_KEY
       - TENSERVE_ADMIN_KEY
+      - TENSERVE_STRICT_READINESS=true
     volumes:
       # An empty volume, and so the demo, unless MODELS names a folder.
       - ${MODELS:-models}:/models:ro

@@ -70,3 +70,19 @@ class CallerGone(ServiceError):
 
 class SetupError(ServiceError):
     """A setting, a model's configuration or the layout of the models is wrong."""
+
+
+REASONS = (
+    *("invalid", "too_large", "unauthorized", "forbidden", "not_found", "unavailable"),
+    *("overloaded", "timeout", "slow_sender", "disconnected", "internal"),
+)
+"""Every error's `reason`."""
+
+
+def as_service_error(error: Exception) -> ServiceError:
+    """What a caller is told of any exception. The details of a fault are only for the log."""
+    if isinstance(error, ServiceError):
+        return error
+    if isinstance(error, MemoryError):
+        return Unavailable("the server is out of memory")
+    return ServiceError("internal error; the server's log has it under this request's id")

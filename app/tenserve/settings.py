@@ -16,7 +16,10 @@ from pydantic import (
     model_validator,
 )
 
+from tenserve_engine import available_memory, parse_size
+
 _MIB = 2**20
+_KEYS = ("api_key", "admin_key")
 
 
 def _as_list(value: Any) -> Any:
@@ -29,37 +32,26 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
-def _stripped(value: Any) -> Any:
+def _as_size(value: Any) -> Any:
+    return parse_size(value) if isinstance(value, str) else value
+
+
+def _as_key(value: Any) -> Any:
     """Keys that come from files end in a newline, which no header can carry."""
-    return value.strip() if isinstance(value, str) else value
+    key = value.get_secret_value() if isinstance(value, SecretStr) else value
+    if isinstance(key, str) and not (key := key.strip()):
+        raise ValueError("it is set but empty; give it a key, or unset it to run without one")
+    return key
 
 
 _Names = Annotated[list[Annotated[str, BeforeValidator(_as_text)]], BeforeValidator(_as_list)]
-_Key = Annotated[SecretStr, Field(min_length=1), BeforeValidator(_stripped)]
-_Size = Annotated[ByteSize, Field(gt=0)]
+_Key = Annotated[SecretStr, BeforeValidator(_as_key)]
+_Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_as_size)]
 
 
 def _quarter_of_memory(at_most: int) -> ByteSize:
     """A quarter of the machine's memory, or of the container's if that is less."""
-    sizes = [at_most * 4]
-    if hasattr(os, "sysconf"):
-        sizes.append(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"))
-    groups = {Path()}
-    for line in _read(Path("/proc/self/cgroup")).splitlines():
-        group = Path(line.split(":", 2)[-1].lstrip("/"))
-        groups.update([group, *group.parents])
-    root = Path("/sys/fs/cgroup")
-    for group in groups:
-        files = root / group / "memory.max", root / "memory" / group / "memory.limit_in_bytes"
-        sizes += [int(text) for text in map(_read, files) if text.isdigit()]
-    return ByteSize(min(sizes) // 4)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text().strip()
-    except OSError:
-        return ""
+    return ByteSize(min(available_memory() // 4, at_most))
 
 
 class ModelLimits(BaseModel):
@@ -86,7 +78,7 @@ class ModelLimits(BaseModel):
     run_timeout: float = Field(default=60, gt=0, description="Seconds that one run may take.")
     max_run_memory: _Size = Field(
         default_factory=lambda: _quarter_of_memory(4096 * _MIB),
-        description="Memory that one run may use: a quarter of what there is, up to 4 GiB.",
+        description="Memory for all runs together: a quarter of what there is, up to 4 GiB.",
     )
     max_output_size: _Size = Field(
         default=ByteSize(256 * _MIB), description="Largest total of one request's output tensors."
@@ -120,6 +112,13 @@ class Settings(ModelLimits):
         default=None, description="Where snapshots, prepared weights and compiled kernels are kept."
     )
     allowed_ops: _Names = Field(default=[], description="Load only models made of these operators.")
+    custom_ops: str | None = Field(
+        default=None, description="A Python module, or .py file, whose CUSTOM_OPS adds operators."
+    )
+    kernels: bool = Field(default=True, description="Use compiled kernels, not numpy alone.")
+    strict_readiness: bool = Field(
+        default=False, description="Be ready only if every model loads and passes its warm-up."
+    )
     threads: int | None = Field(
         default=None, ge=1, description="Threads for inference: by default, all."
     )
@@ -154,6 +153,9 @@ class Settings(ModelLimits):
     read_timeout: float = Field(
         default=30, gt=0, description="Seconds that a client has to send its headers, and its body."
     )
+    keep_alive: int = Field(
+        default=75, gt=0, description="Seconds that an idle connection is kept open."
+    )
     shutdown_delay: float = Field(
         default=0, ge=0, description="Seconds to keep serving, though not ready, after SIGTERM."
     )
@@ -174,13 +176,23 @@ class Settings(ModelLimits):
     def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
         """pydantic-settings would do this too, but importing it adds a tenth to the start."""
         variables = {name: os.environ.get(f"TENSERVE_{name.upper()}") for name in cls.model_fields}
-        return {name: value for name, value in variables.items() if value} | given
+        # An empty variable counts as unset, but an empty secret must not open the server.
+        values = {
+            name: value
+            for name, value in variables.items()
+            if value or (value is not None and name in _KEYS)
+        }
+        return values | given
 
 
 def explain(error: ValidationError) -> str:
     """One line that names each bad setting and what is wrong with it."""
     problems = (
-        (".".join(map(str, problem["loc"])), problem["type"], problem["msg"])
+        (
+            ".".join(map(str, problem["loc"])),
+            problem["type"],
+            problem["msg"].removeprefix("Value error, "),
+        )
         for problem in error.errors()
     )
     return "; ".join(

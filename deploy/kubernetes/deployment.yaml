@@ -46,6 +46,9 @@ spec:
                 secretKeyRef:
                   name: tenserve-keys
                   key: admin-key
+            # A pod with a model that failed never becomes ready, so a bad rollout stops.
+            - name: TENSERVE_STRICT_READINESS
+              value: "true"
             - name: TENSERVE_FROZEN_REASON
               value: the Deployment sets the models of every replica; change it instead
             # Keeps answering while the pod is taken out of the Service.

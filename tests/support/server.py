@@ -56,11 +56,13 @@ class Server:
 
 
 @contextmanager
-def serving(*arguments, env=None, wait=True, **client_options):
+def serving(*arguments, env=None, wait=True, before_exec=None, **client_options):
     """`tenserve serve ARGUMENTS`, ready unless `wait` is off, and ended afterwards."""
     command = [sys.executable, "-m", "tenserve", "serve", "--port", "0", *map(str, arguments)]
     with tempfile.NamedTemporaryFile() as log:
-        process = subprocess.Popen(command, stdout=log, stderr=log, env=os.environ | (env or {}))
+        process = subprocess.Popen(
+            command, stdout=log, stderr=log, env=os.environ | (env or {}), preexec_fn=before_exec
+        )
         try:
             server = Server(process, Path(log.name), **client_options)
             try:

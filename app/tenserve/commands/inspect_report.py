@@ -16,7 +16,7 @@ from tenserve.commands.terminal import (
     spell_bytes,
 )
 from tenserve.errors import InvalidRequest
-from tenserve.serving.repository.discovery import ModelFile
+from tenserve.serving.repository.naming import ModelFile
 from tenserve_engine import Description, InputError, LoadError, Model, describe, load
 
 _SERVER = "http://127.0.0.1:8000"

@@ -1,7 +1,9 @@
 """Finds the one model that a command's argument stands for, as the server would."""
 
 from tenserve.commands.terminal import CommandError
-from tenserve.serving.repository.discovery import ModelFile, discover, resolve
+from tenserve.serving.repository.discovery import discover
+from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.repository.sources import resolve
 
 
 def locate(argument: str) -> ModelFile:
@@ -10,7 +12,7 @@ def locate(argument: str) -> ModelFile:
     if not found:
         raise CommandError(f"there is no .onnx or .rten file in {argument!r}")
     files = [file for versions in found.values() for file in versions]
-    if len(found) > 1 or len({file.version for file in files}) < len(files):
+    if len(found) > 1:
         examples = " or ".join(str(file.path) for file in files[:2])
         raise CommandError(f"{argument!r} holds {len(files)} models; name one, such as {examples}")
     return files[-1]

@@ -12,7 +12,7 @@ def prepare(settings: Settings) -> None:
 
     from tenserve.serving.repository.repository import Repository
 
-    repository = Repository(settings)
-    asyncio.run(repository.load_all())
-    if failed := sorted({name for name, _, version in repository.versions() if version.failed}):
+    repository = Repository(settings.model_copy(update={"watch": False}))
+    asyncio.run(repository.start())
+    if failed := sorted({name for name, _, entry in repository.entries() if entry.error}):
         raise SetupError(f"these models failed to load: {', '.join(failed)}")

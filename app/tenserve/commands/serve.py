@@ -18,16 +18,16 @@ _YOUNG_OBJECTS = 10_000
 @with_settings
 def serve(settings: Settings) -> None:
     """Serve models over HTTP; with no path, a demo. Each flag is also a TENSERVE_* variable."""
-    from tenserve.http.app import create_app
-    from tenserve.http.server import run_server
+    from tenserve.host import run_host
+    from tenserve.serving.service import Service
 
     sys.setswitchinterval(_SWITCH_SECONDS)
     # Modules live for good, so collections need not pause the server to look through them.
     gc.freeze()
     gc.set_threshold(_YOUNG_OBJECTS)
-    application = create_app(settings)
-    run_server(application)
-    if application.busy:
+    service = Service(settings)
+    run_host(service)
+    if service.busy:
         # A thread cannot be stopped inside a compiler or a kernel, and Python would wait for it.
         logging.shutdown()
         os._exit(0)

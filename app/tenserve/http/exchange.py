@@ -1,85 +1,133 @@
-"""One request and its reply, with the limits on what a caller may send."""
+"""One HTTP request and its reply, with the limits on what a caller may send."""
 
 import asyncio
+import io
 import itertools
 import re
 import secrets
 import time
-import zlib
-from collections.abc import Awaitable, Callable, MutableMapping, Sequence
-from typing import Any, NamedTuple
-
-from tenserve.errors import (
-    CallerGone,
-    InvalidRequest,
-    Overloaded,
-    SlowSender,
-    TooLarge,
-    UnsupportedEncoding,
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    Sequence,
 )
-from tenserve.settings import Settings
+from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
+from urllib.parse import parse_qs
 
+import msgspec
+
+from tenserve.errors import CallerGone, InvalidRequest, SlowSender, TooLarge
+from tenserve.http.encoding import chosen_encoding, deflated, inflated
+from tenserve.http.origin import is_local
+from tenserve.serving.budget import Hold
+from tenserve.serving.service import Service
+from tenserve.wire.documents import read_json
+from tenserve.wire.writing import json_slices, write_json
+
+T = TypeVar("T")
 Message = MutableMapping[str, Any]
 Receive = Callable[[], Awaitable[Message]]
 Send = Callable[[Message], Awaitable[None]]
 Header = tuple[bytes, bytes]
 
 JSON: Header = (b"content-type", b"application/json")
-WINDOW_BITS = {b"gzip": zlib.MAX_WBITS | 16, b"deflate": zlib.MAX_WBITS}
 
 BODY_ARRIVED = "tenserve.body_arrived"
 """An ASGI extension by which a server says that reading the body will not wait."""
 
-_SLICE = 2**20
+# A reply up to this size is handed to the connection at once. A larger one goes in such slices.
+SLICE = 2**17
+# A reply that is made in parts still gets a Content-Length if it ends within this size.
+_MEASURED_BYTES = 2**20
+_QUICK_BODY = 2**17
 _REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
+_ID_FORM = secrets.token_hex(4).encode() + b"-%x"
+_ids = itertools.count(1)
 
 
 class Reply(NamedTuple):
-    body: bytes
+    body: bytes | Iterable[bytes | memoryview] | AsyncIterable[bytes]
+    """Parts are made only as fast as the client reads. Asynchronous ones are each sent at once."""
     headers: Sequence[Header] = (JSON,)
     status: int = 200
 
-
-class Intake:
-    """What all requests share: the budget of bytes, and the source of ids."""
-
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
-        self.pending_bytes = 0
-        self._id_form = secrets.token_hex(4).encode() + b"-%x"
-        self._ids = itertools.count(1)
-
-    def request_id(self, given: bytes | None) -> bytes:
-        return given if given and _REQUEST_ID.fullmatch(given) else self._id_form % next(self._ids)
+    @classmethod
+    def json(cls, document: Any, *, large: bool = False) -> "Reply":
+        return cls(json_slices(document) if large else write_json(document))
 
 
 class Exchange:
+    """An HTTP request as handlers see it, and as the service's `Caller`."""
+
     __slots__ = (
-        *("_held", "_intake", "_send", "headers", "id"),
-        *("receive", "scope", "started", "status"),
+        *("_hang_up", "_receive", "_send", "_service", "arrived", "headers", "hold", "id"),
+        *("path_parameters", "scope", "status"),
     )
 
-    def __init__(self, intake: Intake, scope: Message, receive: Receive, send: Send) -> None:
-        self._intake, self._send, self._held = intake, send, 0
-        self.scope, self.receive = scope, receive
+    def __init__(self, service: Service, scope: Message, receive: Receive, send: Send) -> None:
+        self._service, self.scope, self._receive, self._send = service, scope, receive, send
+        self.arrived = time.monotonic()
+        self.hold = Hold(service.budget)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        self.id = intake.request_id(self.headers.get(b"x-request-id"))
-        self.started = time.monotonic()
+        given = self.headers.get(b"x-request-id")
+        self.id = given if given and _REQUEST_ID.fullmatch(given) else _ID_FORM % next(_ids)
+        self.path_parameters: Mapping[str, str] = {}
         self.status = 0
-        """That of the reply, once it has begun."""
+        """The reply's HTTP status, once its first byte has been sent."""
+        self._hang_up: asyncio.Task[None] | None = None
 
-    def hold(self, size: int) -> None:
-        """Count memory against the server's budget until the exchange ends."""
-        intake = self._intake
-        others = intake.pending_bytes - self._held
-        if others and intake.pending_bytes + size > intake.settings.max_pending_bytes:
-            raise Overloaded("the server is overloaded: too many bytes are in progress")
-        self._held += size
-        intake.pending_bytes += size
+    @property
+    def model_address(self) -> tuple[str, str | None]:
+        """The name and the version of the model in the path."""
+        return self.path_parameters["name"], self.path_parameters.get("version")
 
-    def release(self) -> None:
-        self._intake.pending_bytes -= self._held
-        self._held = 0
+    def credentials(self) -> Iterator[bytes]:
+        scheme, _, token = self.headers.get(b"authorization", b"").partition(b" ")
+        bearer = token.strip() if scheme.lower() == b"bearer" else None
+        return filter(None, (bearer, self.headers.get(b"x-api-key")))
+
+    def is_local(self) -> bool:
+        return is_local((self.scope.get("client") or ("",))[0], self.headers)
+
+    def hang_up(self) -> asyncio.Task[None]:
+        """Ask for this only once the body has been read, since it discards what arrives."""
+        if self._hang_up is None:
+            self._hang_up = asyncio.create_task(self._until_disconnect())
+        return self._hang_up
+
+    def close(self) -> None:
+        self.hold.close()
+        if self._hang_up:
+            self._hang_up.cancel()
+
+    def query(self, message: type[T]) -> T:
+        """The query string as a message. Only a field that is a list may be repeated."""
+        given = parse_qs(self.scope.get("query_string", b"").decode(errors="replace"))
+        lists = {name for name, hint in get_type_hints(message).items() if get_origin(hint) is list}
+        fields = {name: texts if name in lists else texts[-1] for name, texts in given.items()}
+        try:
+            return msgspec.convert(fields, message, strict=False)
+        except msgspec.ValidationError as error:
+            raise InvalidRequest(f"the query has the wrong form: {str(error)[:300]}") from None
+
+    async def read_message(self, message: type[T], *, optional: bool = False) -> T:
+        """The JSON body of a request that has no model yet. An `optional` one may be empty."""
+        body = await self.read_body()
+        if optional and (not body or body.isspace()):
+            body = b"{}"
+        depth = self._service.settings.max_json_depth
+        if len(body) <= _QUICK_BODY:
+            return read_json(body, message, depth)
+        # Its strings are copied out of it.
+        self.hold.reserve(len(body))
+        reserve = self.hold.reserve_decoded
+        return await self._service.compute(lambda: read_json(body, message, depth, reserve))
 
     async def read_body(self) -> bytes:
         """The whole body, inflated."""
@@ -87,81 +135,120 @@ class Exchange:
         if declared.isdigit():
             self._check_size(int(declared), "is")
         if BODY_ARRIVED in (self.scope.get("extensions") or ()):
-            chunks = await self._receive_all()
+            body = await self._receive_all()
         else:
             try:
-                async with asyncio.timeout(limit := self._intake.settings.read_timeout):
-                    chunks = await self._receive_all()
+                async with asyncio.timeout(limit := self._service.settings.read_timeout):
+                    body = await self._receive_all()
             except TimeoutError:
                 raise SlowSender(f"the body did not arrive in {limit:g} s") from None
         encoding = self.headers.get(b"content-encoding")
         if encoding and (encoding := encoding.lower()) != b"identity":
-            chunks = await self._inflate(b"".join(chunks), encoding)
-        return b"".join(chunks)
+            return await self._inflate(body, encoding)
+        return body
 
-    async def caller_gone(self) -> None:
-        """Wait for a hang-up, once the body has been read."""
-        while (await self.receive())["type"] != "http.disconnect":
-            pass
-
-    async def send(self, message: Message) -> None:
-        if message["type"] == "http.response.start":
-            self.status = message["status"]
-            message["headers"] = [*message.get("headers", ()), (b"x-request-id", self.id)]
-        await self._send(message)
+    def compressed(self, reply: Reply) -> Reply:
+        """The reply in the encoding that the client asks for, if any."""
+        offer = self.headers.get(b"accept-encoding")
+        if not offer or not (encoding := chosen_encoding(offer)):
+            return reply
+        assert not isinstance(reply.body, AsyncIterable), "a stream's parts must not wait"
+        headers = [header for header in reply.headers if header[0] != b"content-length"]
+        body = deflated(_in_slices(reply.body), encoding)
+        return Reply(body, (*headers, (b"content-encoding", encoding)), reply.status)
 
     async def reply(self, reply: Reply) -> None:
         body, headers, status = reply
-        length = (b"content-length", b"%d" % len(body))
-        await self.send(
-            {"type": "http.response.start", "status": status, "headers": (*headers, length)}
-        )
-        if len(body) > _SLICE:
-            # In slices, so that a slow reader's bytes stay counted until it has taken them.
-            self._held += len(body)
-            self._intake.pending_bytes += len(body)
-            for start in range(0, len(body), _SLICE):
-                part = body[start : start + _SLICE]
-                await self._send({"type": "http.response.body", "body": part, "more_body": True})
-            body = b""
-        await self._send({"type": "http.response.body", "body": body})
+        if isinstance(body, bytes) and len(body) <= SLICE:
+            await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+            await self._send({"type": "http.response.body", "body": body})
+        elif isinstance(body, AsyncIterable):
+            await self._start(status, [*headers])
+            await self._stream(body)
+        else:
+            await self._reply_in_slices(body, [*headers], status)
 
-    async def _receive_all(self) -> list[bytes]:
-        chunks, size = [], 0
-        while (message := await self.receive())["type"] != "http.disconnect":
-            chunks.append(chunk := message.get("body", b""))
-            size += len(chunk)
-            self._check_size(size, "is at least")
-            self.hold(len(chunk))
-            if not message.get("more_body"):
-                return chunks
+    async def _reply_in_slices(
+        self, body: bytes | Iterable[bytes | memoryview], headers: list[Header], status: int
+    ) -> None:
+        slices = _in_slices(body)
+        first: list[bytes] = []
+        length = len(body) if isinstance(body, bytes) else None
+        if length is None and all(name != b"content-length" for name, _ in headers):
+            first = list(itertools.islice(slices, _MEASURED_BYTES // SLICE))
+            length = sum(map(len, first)) if len(first) < _MEASURED_BYTES // SLICE else None
+        if length is not None:
+            headers.append((b"content-length", b"%d" % length))
+        self.hold.count(length or sum(map(len, first)))
+        await self._start(status, headers)
+        await self._stream(_taking_turns(itertools.chain(first, slices)))
+
+    async def _stream(self, parts: AsyncIterable[bytes]) -> None:
+        """Each send waits for the client to take the one before, and the last for all of them."""
+        hang_up = self.hang_up()
+        async for part in parts:
+            if hang_up.done():
+                raise CallerGone("the caller hung up")
+            await self._send({"type": "http.response.body", "body": part, "more_body": True})
+        await self._send({"type": "http.response.body", "body": b""})
+
+    def _start(self, status: int, headers: list[Header]) -> Awaitable[None]:
+        self.status = status
+        headers.append((b"x-request-id", self.id))
+        if self._service.stopping or status == 408:
+            headers.append((b"connection", b"close"))
+        return self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def _until_disconnect(self) -> None:
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+
+    async def _receive_all(self) -> bytes:
+        body = io.BytesIO()
+        while (message := await self._receive())["type"] != "http.disconnect":
+            chunk: bytes = message.get("body", b"")
+            self._make_room(body.tell(), chunk, "is at least")
+            is_last = not message.get("more_body")
+            if is_last and not body.tell():
+                return chunk
+            body.write(chunk)
+            if is_last:
+                return body.getvalue()
         raise CallerGone("the caller hung up")
 
+    async def _inflate(self, data: bytes, encoding: bytes) -> bytes:
+        body = io.BytesIO()
+        async for chunk in _taking_turns(inflated(data, encoding)):
+            self._make_room(body.tell(), chunk, "inflates to at least")
+            body.write(chunk)
+        self.hold.release(len(data))
+        return body.getvalue()
+
+    def _make_room(self, size: int, chunk: bytes, verb: str) -> None:
+        self._check_size(size + len(chunk), verb)
+        self.hold.reserve(len(chunk))
+
     def _check_size(self, size: int, verb: str) -> None:
-        limit = self._intake.settings.max_body_size
+        limit = self._service.settings.max_body_size
         if size > limit:
             raise TooLarge(f"the body {verb} {size} bytes; the limit is {limit.human_readable()}")
 
-    async def _inflate(self, data: bytes, encoding: bytes) -> list[bytes]:
-        if encoding not in WINDOW_BITS:
-            name = encoding[:40].decode("latin-1")
-            raise UnsupportedEncoding(f"Content-Encoding must be gzip or deflate, not {name!r}")
-        inflater = zlib.decompressobj(WINDOW_BITS[encoding])
-        chunks, size = [], 0
-        try:
-            for start in range(0, len(data), _SLICE):
-                rest = data[start : start + _SLICE]
-                while chunk := inflater.decompress(rest, _SLICE):
-                    rest = inflater.unconsumed_tail
-                    chunks.append(chunk)
-                    size += len(chunk)
-                    self._check_size(size, "inflates to at least")
-                    self.hold(len(chunk))
-                    await asyncio.sleep(0)
-                if inflater.unused_data:
-                    raise zlib.error("more follows its end")
-            if not inflater.eof:
-                raise zlib.error("it is cut short")
-        except zlib.error as error:
-            raise InvalidRequest(f"the body is not valid {encoding.decode()}: {error}") from None
-        return chunks
+
+def _in_slices(body: bytes | Iterable[bytes | memoryview]) -> Iterator[bytes]:
+    """The same bytes in parts of `SLICE`, but for the last."""
+    pending = bytearray()
+    for part in [body] if isinstance(body, bytes) else body:
+        for start in range(0, len(part), SLICE):
+            pending += memoryview(part)[start : start + SLICE]
+            if len(pending) >= SLICE:
+                yield bytes(pending[:SLICE])
+                del pending[:SLICE]
+    if pending:
+        yield bytes(pending)
+
+
+async def _taking_turns(parts: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Parts that are made on the event loop, with a turn for other requests after each."""
+    for part in parts:
+        yield part
+        await asyncio.sleep(0)

@@ -1,35 +1,41 @@
-"""Runs the application on uvicorn: live at once, ready after loading, drained at the end."""
+"""The HTTP listener: the application on uvicorn. Signals and draining are the host's."""
 
 import asyncio
 import logging
-import signal
+import resource
 import socket
 import ssl
 import time
-from types import FrameType
+from contextlib import AbstractContextManager, nullcontext
 
 import uvicorn
 
 from tenserve.errors import SetupError
-from tenserve.http.access import is_loopback
 from tenserve.http.app import Application
 from tenserve.http.connection import Connection
+from tenserve.serving.service import Service
 from tenserve.settings import Settings
 
 _log = logging.getLogger(__name__)
 
-# Longer than load balancers keep an idle connection, so that they are the ones to close it.
-_KEEP_ALIVE_SECONDS = 75
 _LAST_WRITES_SECONDS = 2
+# Descriptors that connections leave free, for model files and for new connections.
+_SPARE_FILES = 128
 
 
-class _Server(uvicorn.Server):
-    def __init__(self, application: Application) -> None:
-        settings = application.settings
+class HttpListener(uvicorn.Server):
+    def __init__(self, service: Service) -> None:
+        """Binds the port. Raises `SetupError` if that fails, or if TLS cannot be set up."""
+        self._settings = settings = service.settings
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+
+        class LimitedConnection(Connection):
+            max_connections = max(files - _SPARE_FILES, files // 2)
+
         config = uvicorn.Config(
-            application,
+            Application(service),
             interface="asgi3",
-            http=Connection,
+            http=LimitedConnection,
             ws="none",
             lifespan="off",
             log_config=None,
@@ -37,7 +43,7 @@ class _Server(uvicorn.Server):
             access_log=False,
             proxy_headers=False,
             server_header=False,
-            timeout_keep_alive=_KEEP_ALIVE_SECONDS,
+            timeout_keep_alive=settings.keep_alive,
             timeout_graceful_shutdown=_LAST_WRITES_SECONDS,
             ssl_certfile=settings.ssl_certfile,
             ssl_keyfile=settings.ssl_keyfile,
@@ -51,63 +57,32 @@ class _Server(uvicorn.Server):
         except ssl.SSLError as error:
             raise SetupError(f"cannot use the TLS certificate and key: {error}") from None
         super().__init__(config)
-        self._application = application
-        self._loading: asyncio.Task[None] | None = None
-        self.failure: BaseException | None = None
+        self._socket = _listen(settings)
+        self._serving: asyncio.Task[None] | None = None
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        self._loading = asyncio.create_task(self._load())
-        await super().startup(sockets)
+    async def open(self) -> None:
+        self._serving = asyncio.create_task(self.serve([self._socket]))
+        settings = self._settings
+        host = f"[{settings.host}]" if ":" in settings.host else settings.host
+        scheme = "https" if settings.ssl_certfile else "http"
+        url = f"{scheme}://{host}:{self._socket.getsockname()[1]}"
+        _log.info("listening on %s", url, extra={"url": url})
 
-    async def _load(self) -> None:
-        try:
-            await self._application.start()
-        except Exception as error:
-            self.failure, self.should_exit = error, True
-        else:
-            _log.info("ready")
+    async def close(self) -> None:
+        self.should_exit = True
+        if self._serving:
+            await self._serving
+
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()
 
     async def on_tick(self, counter: int) -> bool:
         if counter % 10 == 0:
-            now, limit = time.monotonic(), self._application.settings.read_timeout
+            now = time.monotonic()
             for connection in list(self.server_state.connections):
                 if isinstance(connection, Connection):
-                    connection.drop_if_stalled(now, limit)
+                    connection.drop_if_stalled(now, self._settings.read_timeout)
         return await super().on_tick(counter)
-
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's own, this does not end the process by the signal, so the status is 0."""
-        self.force_exit = self.should_exit and sig == signal.SIGINT
-        self.should_exit = self._application.stopping = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        """The port stays open while draining, so that callers get a 503 and not a reset."""
-        application = self._application
-        if not self.failure:
-            _log.info("stopping, with %d requests in flight", application.requests_in_flight)
-            end = time.monotonic() + application.settings.shutdown_delay
-            while time.monotonic() < end and not self.force_exit:
-                await asyncio.sleep(0.05)
-        if self._loading:
-            self._loading.cancel()
-        await application.stop(hurry=lambda: self.force_exit)
-        await super().shutdown(sockets)
-
-
-def run_server(application: Application) -> None:
-    """Serve until SIGTERM or SIGINT. Raises `SetupError` if the server cannot start."""
-    settings = application.settings
-    server = _Server(application)
-    with _listen(settings) as listener:
-        host = f"[{settings.host}]" if ":" in settings.host else settings.host
-        scheme = "https" if settings.ssl_certfile else "http"
-        url = f"{scheme}://{host}:{listener.getsockname()[1]}"
-        _log.info("listening on %s", url, extra={"url": url})
-        if not is_loopback(settings.host) and not settings.api_key:
-            _log.warning("anyone who can reach this port can run the models; consider --api-key")
-        server.run([listener])
-    if server.failure:
-        raise server.failure
 
 
 def _listen(settings: Settings) -> socket.socket:

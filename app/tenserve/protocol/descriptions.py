@@ -1,15 +1,27 @@
 """What the service says of its models: metadata, configuration and statistics."""
 
 import re
-from typing import Any, Literal, NotRequired
+from functools import cache
+from importlib.metadata import version as distribution_version
+from typing import Any, Literal, NotRequired, TypedDict
 
-from typing_extensions import TypedDict
-
-from tenserve.http.forms import as_tensor_spec, class_labels
+from tenserve.protocol.classification import class_labels
+from tenserve.protocol.tensors import as_tensor_spec
 from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.catalog import State
+from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
 from tenserve.wire.datatypes import datatype_of
 from tenserve_engine import ValueSpec
+
+_EXTENSIONS = [
+    "binary_tensor_data",
+    "classification",
+    "model_configuration",
+    "model_repository",
+    "schedule_policy",
+    "statistics",
+]
 
 
 class ServerMetadata(TypedDict):
@@ -38,8 +50,11 @@ class BatchingVerdict(TypedDict):
 class ModelMetadata(TypedDict):
     name: str
     versions: list[str]
+    version: str
+    revision: str
     platform: str
     inputs: list[TensorMetadata]
+    defaults: NotRequired[list[TensorMetadata]]
     outputs: list[TensorMetadata]
     batching: BatchingVerdict
     metadata: dict[str, Any]
@@ -87,6 +102,7 @@ class ModelStatistics(TypedDict):
     inference_stats: dict[str, Duration]
     batch_stats: list[BatchStatistics]
     queue_depth: int
+    revision: str
 
 
 class Statistics(TypedDict):
@@ -100,10 +116,23 @@ class IndexEntry(TypedDict):
     reason: NotRequired[str]
 
 
-class NodePage(TypedDict):
-    total: int
-    offset: int
-    nodes: list[dict[str, Any]]
+@cache
+def server_metadata() -> ServerMetadata:
+    version = distribution_version("tenserve")
+    return {"name": "tenserve", "version": version, "extensions": _EXTENSIONS}
+
+
+async def index_of(service: Service, *, only_ready: bool) -> list[IndexEntry]:
+    index = []
+    for name, version, entry in await service.repository.index():
+        described = IndexEntry(name=name, version=str(version), state="UNAVAILABLE")
+        if entry.model or entry.state is State.LOADING:
+            described["state"] = "READY" if entry.model else "LOADING"
+        if entry.reason:
+            described["reason"] = entry.reason
+        if entry.model or not only_ready:
+            index.append(described)
+    return index
 
 
 def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
@@ -112,19 +141,24 @@ def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
         if labels := class_labels(model, output["name"]):
             output["labels"] = labels
     verdict = model.engine.batching
-    return {
+    metadata: ModelMetadata = {
         "name": model.name,
         "versions": versions,
+        "version": model.version,
+        "revision": model.revision,
         "platform": _platform(model),
         "inputs": [_tensor(spec) for spec in model.inputs],
         "outputs": outputs,
         "batching": {
             "safe": verdict.safe,
             "reason": verdict.reason,
-            "enabled": model.batching is not None,
+            "enabled": bool(model.rows.joiners),
         },
         "metadata": model.metadata.to_json(),
     }
+    if defaults := model.engine.defaults:
+        metadata["defaults"] = [_tensor(spec) for spec in defaults]
+    return metadata
 
 
 def configuration_of(model: ServedModel) -> ModelConfiguration:
@@ -144,13 +178,24 @@ def configuration_of(model: ServedModel) -> ModelConfiguration:
         "input": [{**described(s), "optional": s.kind == "optional"} for s in model.inputs],
         "output": [described(spec) for spec in model.outputs.values()],
     }
-    if model.batching:
+    if model.rows.joiners:
         delay = round(model.config.batch_delay_ms * 1000)
         configuration["dynamic_batching"] = {"max_queue_delay_microseconds": delay}
     return configuration
 
 
-def statistics_of(model: ServedModel) -> ModelStatistics:
+def statistics_of_all(service: Service, name: str | None, version: str | None) -> Statistics:
+    """The statistics of one version, of one model's versions, or of all that are ready."""
+    repository = service.repository
+    if name is None:
+        models = repository.models()
+    else:
+        model = repository.get(name, version)
+        models = repository.models(model.name) if version is None else [model]
+    return {"model_stats": [_statistics(model) for model in models]}
+
+
+def _statistics(model: ServedModel) -> ModelStatistics:
     statistics = model.statistics
     served = statistics.successes.count
     tallies = {
@@ -179,7 +224,8 @@ def statistics_of(model: ServedModel) -> ModelStatistics:
             }
             for rows, runs in sorted(statistics.runs_by_size.items())
         ],
-        "queue_depth": len(model.queue),
+        "queue_depth": model.waiting,
+        "revision": model.revision,
     }
 
 

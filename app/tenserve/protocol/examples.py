@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from tenserve.errors import InvalidRequest
+from tenserve.serving.budget import size_of
 from tenserve.serving.model import ServedModel
 from tenserve.serving.repository.discovery import DEMO
-from tenserve.serving.scheduling.joining import size_of
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import PredictRequest
 from tenserve.wire.values import read_inputs
@@ -14,27 +14,29 @@ from tenserve.wire.values import read_inputs
 _MAX_BYTES = 16 * 2**20
 
 
-def example_inputs(model: ServedModel, dims: Mapping[str, int]) -> dict[str, Any]:
+def example_inputs(
+    model: ServedModel, dims: Mapping[str, int], max_bytes: int = _MAX_BYTES
+) -> dict[str, Any]:
     if model.file.path.parent == DEMO and not dims:
         request = read_json((DEMO / "request.json").read_bytes(), PredictRequest)
         return read_inputs(model.inputs, request.inputs)
-    _check_size(model, dims)
+    _check_size(model, dims, max_bytes)
     inputs = model.engine.example_inputs(dims)
-    if size_of(inputs.values()) > _MAX_BYTES:
-        raise _too_large()
+    if size_of(inputs.values()) > max_bytes:
+        raise _too_large(max_bytes)
     return inputs
 
 
-def _check_size(model: ServedModel, dims: Mapping[str, int]) -> None:
+def _check_size(model: ServedModel, dims: Mapping[str, int], max_bytes: int) -> None:
     """Refuse from the sizes that are known, before anything is allocated."""
     for spec in model.inputs:
         size_in_bytes = getattr(spec.dtype, "itemsize", 8)
         for axis, size in enumerate((spec.element or spec).shape or ()):
             asked = dims.get(str(size)) or dims.get(f"{spec.name}:{axis}", 1)
             size_in_bytes *= max(size if isinstance(size, int) else asked, 1)
-        if size_in_bytes > _MAX_BYTES:
-            raise _too_large()
+        if size_in_bytes > max_bytes:
+            raise _too_large(max_bytes)
 
 
-def _too_large() -> InvalidRequest:
-    return InvalidRequest(f"an example of these sizes would pass {_MAX_BYTES >> 20} MiB")
+def _too_large(max_bytes: int) -> InvalidRequest:
+    return InvalidRequest(f"an example of these sizes would pass {max_bytes / 2**20:g} MiB")

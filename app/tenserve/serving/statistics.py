@@ -5,8 +5,6 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from tenserve.serving.scheduling.tickets import Ticket
-
 _SECONDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
@@ -38,8 +36,19 @@ class Histogram(Tally):
         self.counts[bisect_left(self.bounds, value)] += 1
 
 
+@dataclass(slots=True)
+class Usage:
+    """What one request has had of its model. Times are on the clock of `time.monotonic`."""
+
+    first_queued: float = 0.0
+    last_answered: float = 0.0
+    seconds_queued: float = 0.0
+    seconds_computed: float = 0.0
+    rows: int = 0
+
+
 class Statistics:
-    """They outlive reloads, since clients subtract one sample from the next. Times are seconds."""
+    """One version's counters, in seconds. They outlive reloads, since clients subtract samples."""
 
     def __init__(self) -> None:
         self.successes = Histogram(_SECONDS)
@@ -61,14 +70,13 @@ class Statistics:
         self.batch_sizes.add(rows)
         self.runs_by_size[rows].add(seconds)
 
-    def count_success(self, ticket: Ticket, received: float, answered: float) -> None:
-        now = time.monotonic()
-        self.successes.add(now - received)
-        self.decoding += ticket.arrived - received
-        self.queueing.add(ticket.started - ticket.arrived)
-        self.computing += ticket.computed
-        self.encoding += now - answered
-        self.rows += ticket.rows
+    def count_success(self, usage: Usage, arrived: float, now: float) -> None:
+        self.successes.add(now - arrived)
+        self.decoding += (usage.first_queued or now) - arrived
+        self.queueing.add(usage.seconds_queued)
+        self.computing += usage.seconds_computed
+        self.encoding += now - (usage.last_answered or now)
+        self.rows += usage.rows
         self.last_inference = time.time()
 
     def count_failure(self, reason: str, seconds: float) -> None:

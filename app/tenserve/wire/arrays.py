@@ -1,7 +1,7 @@
 """Turns JSON into arrays: lenient about form, strict about values.
 
-Numbers go from text to a buffer without becoming Python objects, a slice at a time, so that a
-large tensor neither multiplies in memory nor holds the interpreter's lock for long.
+Numbers are read a slice at a time into an array of their final type, so that a large tensor
+neither multiplies in memory nor holds the interpreter's lock for long.
 """
 
 import json
@@ -15,44 +15,66 @@ from typing import Any
 
 import msgspec
 import numpy as np
-import simdjson
 
 from tenserve.errors import InvalidRequest
 from tenserve.wire.datatypes import BOOL, TEXT, Array, DType, datatype_of, integer_range
-from tenserve.wire.documents import with_non_finite
+from tenserve.wire.documents import INFINITY, NAN, Reserve, unlimited, with_non_finite
 
-_SLICE = 2**20
+_SLICE = 2**17
 _MAX_RANK = 32
+_LIST_BYTES = 96
+_COMMA = re.compile(rb",")
+_QUOTE = re.compile(rb'"')
 _WHOLE = re.compile(rb"\.0+\b")
-_NOT_PUNCTUATION = bytes(set(range(256)) - set(b"[],"))
+_NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[],"'))
+_FLOATS_OR_NULLS = msgspec.json.Decoder(list[float | None])
 
 
-def read_array(name: str, text: bytes, dtype: DType) -> Array:
+def read_array(
+    name: str, text: bytes | memoryview, dtype: DType, reserve: Reserve = unlimited
+) -> Array:
     """The JSON value `text`, a part of a document from `read_json`, shaped as it is nested."""
-    if not text.startswith(b"["):
-        return read_array(name, b"[%b]" % text, dtype).reshape(())
+    if text[0] != ord("["):
+        return read_array(name, b"[%b]" % bytes(text), dtype, reserve).reshape(())
     if dtype == TEXT:
-        return _read_strings(name, text)
-    if b'"' in text:
-        start = text.index(b'"')
-        found = text[start : text.index(b'"', start + 1) + 1][:40].decode(errors="replace")
-        raise _wrong_value(name, dtype, "an object" if b"{" in text[:start] else f"text, {found}")
-    if text.find(b"[", 1) < 0:
-        return _read_flat(name, text, dtype)
-    shape = _nested_shape(name, text)
-    elements = text.translate(None, b"[]")
-    if not elements.strip(b", \t\r\n"):
+        return _read_strings(name, text, reserve)
+    is_small = len(text) <= _SLICE
+    if is_small:
+        text = bytes(text)
+        punctuation = text.translate(None, _NOT_PUNCTUATION)
+    else:
+        punctuation = b"".join(part.translate(None, _NOT_PUNCTUATION) for part in _slices(text))
+    if b'"' in punctuation:
+        raise _text_for_number(name, text, dtype)
+    count = punctuation.count(b",") + 1
+    reserve(count * dtype.itemsize)
+    shape = (count,) if len(punctuation) == count + 1 else _nested_shape(name, punctuation)
+    del punctuation
+    if not any(part.strip(b"[], \t\r\n") for part in _slices(text)):
         return np.empty((*shape[:-1], 0), dtype)
-    flat = _read_flat(name, b"[%b]" % elements, dtype)
-    if flat.size != math.prod(shape):
-        raise _ragged(name)
-    return flat.reshape(shape)
+    if is_small:
+        return _read_slice(name, bytes(text), count, dtype).reshape(shape)
+    array, end = np.empty(count, dtype), 0
+    for part in _slices(text):
+        reserve(0)
+        start, end = end, end + part.rstrip(b",").count(b",") + 1
+        array[start:end] = _read_slice(name, part.rstrip(b","), end - start, dtype)
+    return array.reshape(shape)
 
 
-def _nested_shape(name: str, text: bytes) -> tuple[int, ...]:
+def _slices(text: bytes | memoryview) -> Iterator[bytes]:
+    """The text in parts, each but the last ending in a comma."""
+    start = 0
+    while len(text) - start > _SLICE and (comma := _COMMA.search(text, start + _SLICE)):
+        yield bytes(text[start : comma.end()])
+        start = comma.end()
+    yield bytes(text[start:])
+
+
+def _nested_shape(name: str, punctuation: bytes) -> tuple[int, ...]:
     """Take each size from the first list of its depth, and require all punctuation to agree."""
-    punctuation = text.translate(None, _NOT_PUNCTUATION)
-    rank = len(punctuation) - len(punctuation.lstrip(b"["))
+    head = punctuation[:1024]
+    rank = len(head) - len(head.lstrip(b"["))
     if rank > _MAX_RANK:
         raise InvalidRequest(f"input {name!r} has {rank} dimensions; the most is {_MAX_RANK}")
     shape: list[int] = []
@@ -67,59 +89,53 @@ def _nested_shape(name: str, text: bytes) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def _read_flat(name: str, text: bytes, dtype: DType) -> Array:
-    if len(text) <= _SLICE:
-        return _read_slice(name, text, dtype)
-    return np.concatenate([_read_slice(name, part, dtype) for part in _slices(text)])
-
-
-def _slices(text: bytes) -> Iterator[bytes]:
-    start = 1
-    while (comma := text.find(b",", start + _SLICE)) > 0:
-        yield b"[%b]" % text[start:comma]
-        start = comma + 1
-    yield b"[" + text[start:]
-
-
-def _read_slice(name: str, text: bytes, dtype: DType) -> Array:
+def _read_slice(name: str, part: bytes, count: int, dtype: DType) -> Array:
     """Quick readings take what is surely right; the last takes the rest, or finds the fault."""
-    wide, code = _widest(dtype)
-    if dtype == BOOL:
-        with suppress(ValueError):
-            return np.array(msgspec.json.decode(text, type=list[bool]), BOOL)
-        values = None
-    elif (values := _numbers(text, wide, code)) is None:
-        values = _non_finite(text) if code == "d" else _numbers(_WHOLE.sub(b"", text), wide, code)
+    text = b"[%b]" % part.translate(None, b"[]")
+    wide, decoder = _widest(dtype)
+    values = _quickly(decoder, text, wide)
+    if values is None and wide.kind == "f":
+        values = _non_finite(text)
+    elif values is None:
+        values = _quickly(decoder, _WHOLE.sub(b"", text), wide)
     if values is None:
         values = np.array([_checked(name, item, dtype) for item in _items(name, text)], wide)
+    if len(values) != count:
+        raise _ragged(name)
     return values if dtype == wide else _narrowed(name, values, dtype)
 
 
-def _numbers(text: bytes, dtype: DType, code: str) -> Array | None:
+def _quickly(decoder: msgspec.json.Decoder[Any], text: bytes, dtype: DType) -> Array | None:
     try:
-        parsed: Any = simdjson.Parser().parse(text)
-        return np.frombuffer(parsed.as_buffer(of_type=code), dtype)
-    except (TypeError, ValueError, RuntimeError):
+        items = decoder.decode(text)
+        return np.fromiter(items, dtype, len(items))
+    except (ValueError, OverflowError):
         return None
 
 
 def _non_finite(text: bytes) -> Array | None:
-    text = with_non_finite(text)
+    """NaN and infinity are read as null, which numpy takes as NaN, and then told apart."""
+    if b"null" in text:
+        return None
     with suppress(ValueError, OverflowError):
-        if set(map(type, items := json.loads(text))) <= {int, float}:
-            values = np.array(items, np.float64)
-            # Any other infinity is a number that overflowed.
-            if np.isinf(values).sum() == text.count(b"Infinity"):
-                return values
+        text = text.replace(NAN, b"null")
+        signs = text.replace(b"-" + INFINITY, b"-1").replace(INFINITY, b"1")
+        values = np.array(_FLOATS_OR_NULLS.decode(signs), np.float64)
+        if INFINITY in text:
+            gaps = text.replace(b"-" + INFINITY, b"null").replace(INFINITY, b"null")
+            values[np.isnan(np.array(_FLOATS_OR_NULLS.decode(gaps), np.float64))] *= np.inf
+        return values
     return None
 
 
 @cache
-def _widest(dtype: DType) -> tuple[DType, str]:
-    """The type of the parser's buffer, and the parser's name for it."""
+def _widest(dtype: DType) -> tuple[DType, msgspec.json.Decoder[Any]]:
+    """A type that holds every value of `dtype`, and a parser for lists of them."""
+    if dtype == BOOL:
+        return BOOL, msgspec.json.Decoder(list[bool])
     if (allowed := integer_range(dtype)) is None:
-        return np.dtype(np.float64), "d"
-    return (np.dtype(np.int64), "i") if allowed.start else (np.dtype(np.uint64), "u")
+        return np.dtype(np.float64), msgspec.json.Decoder(list[float])
+    return np.dtype(np.int64 if allowed.start else np.uint64), msgspec.json.Decoder(list[int])
 
 
 def _narrowed(name: str, values: Array, dtype: DType) -> Array:
@@ -170,7 +186,14 @@ def _checked(name: str, item: Any, dtype: DType) -> int | float:
     raise _out_of_range(name, dtype, item)
 
 
-def _read_strings(name: str, text: bytes) -> Array:
+def _read_strings(name: str, text: bytes | memoryview, reserve: Reserve) -> Array:
+    """Text as an array. `read_json` has reserved for each string, but not for its characters."""
+    size = 0
+    for part in _slices(text):
+        # One wide character makes a whole string wide.
+        width = 1 if part.isascii() and b"\\u" not in part else 4
+        size += width * len(part) + _LIST_BYTES * part.count(b"[") + 24 * part.count(b",")
+    reserve(size)
     try:
         level = [msgspec.json.decode(text)]
     except (msgspec.DecodeError, UnicodeError):
@@ -185,6 +208,15 @@ def _read_strings(name: str, text: bytes) -> Array:
         if not isinstance(item, str):
             raise _ragged(name) if isinstance(item, list) else _wrong_value(name, TEXT, item)
     return np.array(level, TEXT).reshape(shape)
+
+
+def _text_for_number(name: str, text: bytes | memoryview, dtype: DType) -> InvalidRequest:
+    quote = _QUOTE.search(text)
+    start = quote.start() if quote else 0
+    found = b'"%b"' % bytes(text[start + 1 : start + 40]).partition(b'"')[0]
+    in_object = bytes(text[max(start - 1024, 0) : start]).rstrip().endswith(b"{")
+    what = "an object" if in_object else f"text, {found.decode(errors='replace')}"
+    return _wrong_value(name, dtype, what)
 
 
 def _ragged(name: str) -> InvalidRequest:

@@ -6,12 +6,19 @@ import numpy as np
 
 from tenserve.errors import InvalidRequest
 from tenserve.wire.datatypes import BOOL, TEXT, Array, DType, datatype_of
+from tenserve.wire.documents import Reserve, unlimited
+
+_STRING_BYTES = 96
+_SLICE = 2**14
 
 
-def read_binary(name: str, data: memoryview, dtype: DType, shape: tuple[int, ...]) -> Array:
+def read_binary(
+    name: str, data: memoryview, dtype: DType, shape: tuple[int, ...], reserve: Reserve = unlimited
+) -> Array:
     count = math.prod(shape)
     if dtype == TEXT:
-        return _read_strings(name, data, count).reshape(shape)
+        reserve(min(count, len(data) // 4) * _STRING_BYTES + len(data))
+        return _read_strings(name, data, count, reserve).reshape(shape)
     if len(data) != count * dtype.itemsize:
         raise InvalidRequest(
             f"input {name!r} of {datatype_of(dtype)} and shape {list(shape)} "
@@ -22,10 +29,12 @@ def read_binary(name: str, data: memoryview, dtype: DType, shape: tuple[int, ...
     return np.frombuffer(data, dtype).reshape(shape)
 
 
-def _read_strings(name: str, data: memoryview, count: int) -> Array:
+def _read_strings(name: str, data: memoryview, count: int, reserve: Reserve) -> Array:
     strings: list[str] = []
     end = 0
     while end < len(data) and len(strings) < count:
+        if not len(strings) % _SLICE:
+            reserve(0)
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
         try:
@@ -38,6 +47,13 @@ def _read_strings(name: str, data: memoryview, count: int) -> Array:
             f"but its {len(data)} bytes do not"
         )
     return np.array(strings, TEXT)
+
+
+def binary_view(array: Array) -> memoryview:
+    """What `write_binary` gives, without a copy where the array already lies that way."""
+    if array.dtype.hasobject or array.dtype.kind in "SUT" or not array.dtype.isnative:
+        return memoryview(write_binary(array))
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
 def write_binary(array: Array) -> bytes:

@@ -2,40 +2,75 @@
 
 import json
 import re
+from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import msgspec
 import numpy as np
 
 from tenserve.errors import InvalidRequest
+from tenserve.wire.datatypes import Array
 
 T = TypeVar("T")
 
+Reserve: TypeAlias = Callable[[int], None]
+"""Is told of each allocation before it is made, and between slices of work. It raises to refuse."""
+
 # JSON has no NaN or infinity, but Python's clients write them. While a document is taken apart
 # they stand in as numbers that are well formed and that no type can hold.
-_STAND_INS = {b"NaN": b"2E+0099999", b"Infinity": b"1E+0099999"}
-_STRING_OR_NON_FINITE = re.compile(rb'"(?:[^"\\]++|\\.)*+"?|NaN|Infinity', re.DOTALL)
+NAN, INFINITY = b"2E+0099999", b"1E+0099999"
+_UP_TO_NON_FINITE = re.compile(
+    rb'((?:"(?:[^"\\]++|\\.)*+"?|[^"NI]++)*+)([^"]{0,1000000}+[A-Za-z]*+)', re.DOTALL
+)
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
+_NOT_STRUCTURE_OR_COMMA = _NOT_STRUCTURE.replace(b",", b"")
+_NOT_BACKSLASH = re.compile(rb"[^\\]")
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
-_SLICE = 2**20
+_SLICE = 2**18
+# What Python spends on each string, and each object, beyond its text.
+_STRING_BYTES, _OBJECT_BYTES = 80, 160
+
+_OTHER_FORMATS = (
+    (rb"\xff\xd8\xff", "a JPEG image"),
+    (rb"\x89PNG", "a PNG image"),
+    (rb"GIF8[79]a", "a GIF image"),
+    (rb"RIFF....WEBP", "a WebP image"),
+    (rb"RIFF....WAVE", "a WAV file"),
+    (rb"%PDF", "a PDF file"),
+    (rb"\x93NUMPY", "a numpy file"),
+    (rb"PAR1", "a Parquet file"),
+    (rb"PK\x03\x04", "a zip archive, as .npz and .xlsx files are"),
+    (rb"\x1f\x8b", "gzip, without Content-Encoding: gzip"),
+    (rb"--[\w-]+\r\n", "a multipart form"),
+    (rb"[^\s{\['][^{\[\r\n]*[,;\t]", "a table, such as CSV"),
+)
 
 
-def read_json(body: bytes, message: type[T], max_depth: int = 64) -> T:
+def unlimited(size: int) -> None:
+    """The `Reserve` of a reader that has no budget."""
+
+
+def read_json(
+    body: bytes, message: type[T], max_depth: int = 64, reserve: Reserve = unlimited
+) -> T:
     """`body` as a `message`. It may be UTF-16, start with a byte-order mark, or hold NaN."""
     decoder = _decoder(cast(type, message))
     try:
         if not body.startswith(b'{"'):
+            _refuse_other_format(body)
             body = as_utf8(body)
-        if body.count(b"[") + body.count(b"{") > max_depth and _nests_deeper(body, max_depth):
+        objects = body.count(b"{")
+        if objects + body.count(b"[") > max_depth and _nests_deeper(body, max_depth):
             raise InvalidRequest(f"the JSON is nested more than {max_depth} levels deep")
+        if len(body) > _SLICE:
+            reserve(body.count(b'"') // 2 * _STRING_BYTES + objects * _OBJECT_BYTES)
         try:
             return cast(T, decoder.decode(body))
         except msgspec.DecodeError:
-            if not any(word in body for word in _STAND_INS):
+            if b"NaN" not in body and b"Infinity" not in body:
                 raise
-        masked = _STRING_OR_NON_FINITE.sub(lambda word: _STAND_INS.get(word[0], word[0]), body)
-        return cast(T, decoder.decode(masked))
+        return cast(T, decoder.decode(_with_stand_ins(body, reserve)))
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"the request has the wrong form: {str(error)[:300]}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
@@ -50,26 +85,55 @@ def as_utf8(text: bytes) -> bytes:
 
 def with_non_finite(text: bytes) -> bytes:
     """Part of a document from `read_json`, with NaN and infinity spelled as they came."""
-    for word, stand_in in _STAND_INS.items():
-        text = text.replace(stand_in, word)
-    return text
+    return text.replace(NAN, b"NaN").replace(INFINITY, b"Infinity")
+
+
+def count_items(text: memoryview) -> int:
+    """How many items a JSON list or object has, without making them; 1 for an empty one."""
+    parts = _structure(text, _NOT_STRUCTURE_OR_COMMA)
+    return 1 + sum(int(((marks == ord(",")) & (depths == 1)).sum()) for marks, depths in parts)
 
 
 @cache
 def _decoder(message: type) -> msgspec.json.Decoder[Any]:
-    return msgspec.json.Decoder(message)
+    """It is lax, so that 64.0 is an integer: many languages cannot write it otherwise."""
+    return msgspec.json.Decoder(message, strict=False)
+
+
+def _refuse_other_format(body: bytes) -> None:
+    head = body[:512]
+    if head.lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n")[:1] not in b"{[":
+        for signature, name in _OTHER_FORMATS:
+            if re.match(signature, head, re.DOTALL):
+                raise InvalidRequest(f"the request is not valid JSON: it looks like {name}")
+
+
+def _with_stand_ins(body: bytes, reserve: Reserve) -> bytearray:
+    reserve(len(body) + len(NAN) * (body.count(b"NaN") + body.count(b"Infinity")))
+    masked = bytearray()
+    for match in _UP_TO_NON_FINITE.finditer(body):
+        masked += memoryview(body)[match.start() : match.end(1)]
+        masked += match[2].replace(b"NaN", NAN).replace(b"Infinity", INFINITY)
+        reserve(0)
+    return masked
 
 
 def _nests_deeper(body: bytes, limit: int) -> bool:
-    if b"\\" in body:
-        body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    marks = np.frombuffer(body.translate(None, _NOT_STRUCTURE), np.uint8)
-    depth, in_string = 0, False
-    for start in range(0, len(marks), _SLICE):
-        part = marks[start : start + _SLICE]
-        quoted = np.logical_xor.accumulate(part == ord('"')) ^ in_string
-        depths = np.cumsum(_DEPTH_STEP[part] * ~quoted) + depth
-        if depths.max() > limit:
-            return True
-        depth, in_string = depths[-1], quoted[-1]
-    return False
+    return any(depths.max() > limit for _, depths in _structure(memoryview(body), _NOT_STRUCTURE))
+
+
+def _structure(text: memoryview, dropped: bytes) -> Iterator[tuple[Array, Array]]:
+    """A slice at a time, the marks that are not dropped and the depth at each; 0 in a string."""
+    start, depth, in_string = 0, 0, False
+    while start < len(text):
+        # No escape may be cut in two.
+        cut = _NOT_BACKSLASH.search(text, start + _SLICE)
+        part = bytes(text[start : (end := cut.end() if cut else len(text))])
+        start = end
+        if b"\\" in part:
+            part = part.replace(b"\\\\", b"").replace(b'\\"', b"")
+        if len(marks := np.frombuffer(part.translate(None, dropped), np.uint8)):
+            quoted = np.logical_xor.accumulate(marks == ord('"')) ^ in_string
+            depths = np.cumsum(_DEPTH_STEP[marks] * ~quoted) + depth
+            depth, in_string = depths[-1], quoted[-1]
+            yield marks, depths * ~quoted

@@ -1,6 +1,6 @@
 """The bodies of requests and replies. Tensor data stays unparsed until its type is known."""
 
-from typing import Annotated, Any
+from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta, Raw, Struct, field
 
@@ -58,12 +58,20 @@ class InferRequest(Struct):
     parameters: RequestParameters | None = None
 
 
-class InferResponse(Struct):
+class OutputTensor(TypedDict):
+    name: str
+    datatype: str
+    shape: tuple[int, ...]
+    data: NotRequired[Any]
+    parameters: NotRequired[dict[str, int]]
+
+
+class InferResponse(TypedDict):
     model_name: str
     model_version: str
-    outputs: list[Tensor]
-    id: str | None = None
-    parameters: dict[str, str] | None = None
+    outputs: list[OutputTensor]
+    id: NotRequired[str]
+    parameters: NotRequired[dict[str, str]]
 
 
 class PredictRequest(Struct, forbid_unknown_fields=True):
@@ -73,9 +81,23 @@ class PredictRequest(Struct, forbid_unknown_fields=True):
     parameters: RequestParameters | None = None
 
 
+class PredictResponse(TypedDict):
+    outputs: dict[str, Any]
+    profile: NotRequired[dict[str, Any]]
+    first_nan: NotRequired[dict[str, Any] | None]
+    id: NotRequired[str]
+
+
 class IndexRequest(Struct):
     ready: Annotated[bool, Meta(description="List only the models that are ready.")] = False
 
 
 class ControlRequest(Struct):
-    parameters: dict[str, Any] | None = None
+    parameters: Annotated[
+        dict[str, str | int | float | bool | None] | None,
+        Meta(description="`version` names the one version to act on."),
+    ] = None
+
+
+class Error(TypedDict):
+    error: str

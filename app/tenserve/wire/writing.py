@@ -2,9 +2,11 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any
 
+import msgspec
 import numpy as np
 import orjson
 
@@ -12,7 +14,8 @@ from tenserve.errors import InvalidRequest
 from tenserve.wire.datatypes import TEXT, Array, integer_range
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
-_SLICE = 2**16
+_SLICE = 2**14
+_ITEMS_A_SLICE = 256
 
 
 def write_json(document: Any, *, large: bool = False) -> bytes:
@@ -22,7 +25,63 @@ def write_json(document: Any, *, large: bool = False) -> bytes:
         # orjson writes null for NaN and infinity.
         if b"null" not in text:
             return text
-    return _dumps(_with_fragments(document))
+    return b"".join(json_slices(document))
+
+
+def json_slices(value: Any) -> Iterator[bytes]:
+    """A document's text in parts, each of which is quick to make."""
+    match value:
+        case msgspec.Struct():
+            yield from json_slices(_simplified(value))
+        case Mapping() if value:
+            for index, (key, item) in enumerate(value.items()):
+                yield (b"," if index else b"{") + _dumps({key: 0})[1:-2]
+                yield from json_slices(item)
+            yield b"}"
+        case list() | tuple() if value:
+            yield from _list_slices(value)
+        case np.ndarray() | np.generic():
+            yield from _array_slices(np.asarray(value))
+        case float() if not math.isfinite(value):
+            yield json.dumps(value).encode()
+        case _:
+            yield _dumps(value)
+
+
+def _list_slices(items: Sequence[Any]) -> Iterator[bytes]:
+    for start in range(0, len(items), _ITEMS_A_SLICE):
+        part = items[start : start + _ITEMS_A_SLICE]
+        if not _holds_arrays(part[0]) and b"null" not in (text := _dumps(part)):
+            yield (b"," if start else b"[") + text[1:-1]
+            continue
+        for index, item in enumerate(part, start):
+            yield b"," if index else b"["
+            yield from json_slices(item)
+    yield b"]"
+
+
+def _holds_arrays(item: Any) -> bool:
+    if isinstance(item, msgspec.Struct):
+        item = _simplified(item)
+    if isinstance(item, Mapping):
+        return any(map(_holds_arrays, item.values()))
+    return isinstance(item, np.ndarray | list | tuple)
+
+
+def _array_slices(array: Array) -> Iterator[bytes]:
+    # An empty array is still written as one empty list for each of its rows.
+    size = array.size or math.prod(takewhile(bool, array.shape))
+    if size <= _SLICE:
+        yield _array_text(array)
+        return
+    step = _SLICE * len(array) // size
+    for start in range(0, len(array), step or 1):
+        yield b"," if start else b"["
+        if step:
+            yield _array_text(array[start : start + step])[1:-1]
+        else:
+            yield from _array_slices(array[start])
+    yield b"]"
 
 
 def _dumps(document: Any) -> bytes:
@@ -33,7 +92,10 @@ def _dumps(document: Any) -> bytes:
 
 
 def _simplified(value: Any) -> Any:
-    """What orjson can write, for an array or a scalar that it cannot."""
+    """What orjson can write, for a message, an array or a scalar that it cannot."""
+    if isinstance(value, msgspec.Struct):
+        fields = msgspec.structs.asdict(value).items()
+        return {name: field for name, field in fields if field is not msgspec.UNSET}
     if isinstance(value, Mapping):
         return dict(value)
     array = np.asarray(value)
@@ -46,27 +108,7 @@ def _simplified(value: Any) -> Any:
     return np.ascontiguousarray(array) if array.ndim else array[()]
 
 
-def _with_fragments(value: Any) -> Any:
-    match value:
-        case Mapping():
-            return {key: _with_fragments(item) for key, item in value.items()}
-        case list() | tuple():
-            return [_with_fragments(item) for item in value]
-        case np.ndarray() | np.generic():
-            return orjson.Fragment(_array_text(np.asarray(value)))
-        case float() if not math.isfinite(value):
-            return orjson.Fragment(json.dumps(value))
-    return value
-
-
 def _array_text(array: Array) -> bytes:
-    if array.size > _SLICE:
-        step = _SLICE * len(array) // array.size
-        if step:
-            parts = (_array_text(array[i : i + step])[1:-1] for i in range(0, len(array), step))
-        else:
-            parts = (_array_text(row) for row in array)
-        return b"[%b]" % b",".join(parts)
     text = _dumps(array)
     if array.dtype == TEXT or b"null" not in text:
         return text

@@ -3,7 +3,9 @@ import pytest
 from tenserve import Settings
 from tenserve.errors import SetupError
 from tenserve.serving.repository.config import read_config
-from tenserve.serving.repository.discovery import ModelFile, check_names, discover, resolve
+from tenserve.serving.repository.discovery import discover
+from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.repository.sources import resolve
 
 
 def found(root, files, *arguments):
@@ -12,8 +14,6 @@ def found(root, files, *arguments):
         (root / file).touch()
     sources = [resolve(argument.replace("@", str(root))) for argument in arguments]
     models = discover(sources)
-    for versions in models.values():
-        check_names(versions)
     return {name: [file.version for file in versions] for name, versions in models.items()}
 
 
@@ -31,6 +31,18 @@ def found(root, files, *arguments):
         (["lr=0.1/a.onnx"], ["@/lr=0.1/a.onnx"], {"a": [1]}),
         (["..data/a.onnx", "._b.onnx", "c.onnx"], ["@"], {"c": [1]}),
         (["weights.bin"], ["@/weights.bin"], {"weights": [1]}),
+        (["a/3/net.onnx"], ["@"], {"net": [1]}),
+        (["a/1/net.onnx", "a/2/net.onnx"], ["@"], {"net": [1, 2]}),
+        (["a/1/net.onnx", "a/2/net.onnx", "b/net.onnx"], ["@"], {"a-net": [1, 2], "b-net": [1]}),
+        (["a/1/net.onnx", "b/2/net.onnx"], ["@"], {"a-net": [1], "b-net": [1]}),
+        (["a/x.onnx", "b/x.onnx", "a-x.onnx"], ["@"], {"a-x": [1], "x.onnx": [1], "b-x": [1]}),
+        (["p/a/model.onnx", "q/a/model.onnx"], ["@"], {"p-a": [1], "q-a": [1]}),
+        (["a/model.onnx", "a/onnx/model.onnx"], ["@"], {"a": [1], "a-onnx": [1]}),
+        (["a.onnx", "a.rten"], ["@"], {"a.onnx": [1], "a.rten": [1]}),
+        (["t/encoder.onnx", "t/decoder.onnx"], ["x=@/t"], {"x-encoder": [1], "x-decoder": [1]}),
+        (["m/stats.onnx"], ["@"], {"m-stats": [1]}),
+        (["a\nb.onnx"], ["@"], {"a_b": [1]}),
+        (["models--org--tiny/snapshots/0f3a/onnx/model.onnx"], ["@"], {"tiny": [1]}),
     ],
 )
 def test_names_and_versions(tmp_path, files, arguments, expected):
@@ -46,8 +58,6 @@ def test_a_link_keeps_its_own_name(tmp_path):
 @pytest.mark.parametrize(
     ("files", "argument", "words"),
     [
-        (["a.onnx", "a.rten"], "@", "both be named 'a'.*NAME=PATH"),
-        (["stats.onnx"], "@", "cannot be named 'stats'"),
         ([], "@/absent", "no file or folder"),
         ([], "hf://owner", "must have the form"),
     ],
@@ -58,8 +68,9 @@ def test_a_wrong_layout_is_explained(tmp_path, files, argument, words):
 
 
 def test_a_model_on_the_hub_is_fetched_and_named_after_its_repository():
-    source = resolve("hf://Xenova/all-MiniLM-L6-v2")
-    assert (source.name, source.path.parts[-2:]) == ("all-MiniLM-L6-v2", ("onnx", "model.onnx"))
+    ((file,),) = discover([resolve("hf://Xenova/all-MiniLM-L6-v2")]).values()
+    assert (file.name, file.path.parts[-2:]) == ("all-MiniLM-L6-v2", ("onnx", "model.onnx"))
+    assert "Xenova/all-MiniLM-L6-v2" in file.aliases
     with pytest.raises(SetupError, match=r"the repository has onnx/model\.onnx"):
         resolve("hf://Xenova/all-MiniLM-L6-v2/absent.onnx")
 

@@ -6,10 +6,10 @@ import tomllib
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, ValidationError
+from pydantic import Field, StrictBool, ValidationError
 
 from tenserve.errors import SetupError
-from tenserve.serving.repository.discovery import ModelFile
+from tenserve.serving.repository.naming import ModelFile
 from tenserve.settings import ModelLimits, explain
 
 
@@ -17,6 +17,8 @@ class ModelConfig(ModelLimits):
     versions: Literal["all", "latest"] | Annotated[list[int], Field(min_length=1)] = "all"
     labels: dict[str, list[str]] = Field(default_factory=dict)
     """The names of each output's classes. The file may give a text file's name instead."""
+    warmup: StrictBool | Path = True
+    """Whether to run made-up inputs at load, or a file with a `/predict` body to run instead."""
 
     def wanted(self, files: list[ModelFile]) -> list[ModelFile]:
         """Those of a model's files, oldest first, that are to be served."""
@@ -41,6 +43,8 @@ def read_config(file: ModelFile, defaults: ModelLimits) -> ModelConfig:
                 if isinstance(names, str):
                     lines = _read_text(path.parent / names).rstrip().split("\n")
                     labels[output] = [line.strip() for line in lines]
+        if isinstance(values.get("warmup"), str):
+            values["warmup"] = path.parent / values["warmup"]
         return ModelConfig(**values)
     except ValidationError as error:
         raise SetupError(f"{path}: {explain(error)}") from None
@@ -50,4 +54,8 @@ def read_config(file: ModelFile, defaults: ModelLimits) -> ModelConfig:
 
 def _read_text(path: Path) -> str:
     data = path.read_bytes()
-    return data.decode(json.detect_encoding(data)).replace("\r\n", "\n").replace("\r", "\n")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise SetupError(f"{path} must be saved as UTF-8: {error}") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")

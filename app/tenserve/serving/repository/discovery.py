@@ -1,142 +1,90 @@
-"""Finds model files, and gives each a name and a version."""
+"""Finds model files, and notices when they or the files that go with them change."""
 
 import os
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from pathlib import Path, PurePath
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
 
-from tenserve.errors import SetupError
-from tenserve.serving.repository import hub
+from tenserve.serving.repository.naming import Claim, ModelFile, assign_names
+from tenserve.serving.repository.sources import Source
 
 DEMO = Path(__file__).parents[2] / "demo"
+
+Fingerprint = frozenset[tuple[str, int, int, int, int]]
+"""The path, size, modification time, inode and change time of each of a model's files."""
 
 _SUFFIXES = (".onnx", ".rten")
 _COMPANIONS = ("data", ".bin", "weight", "weights", "labels.txt")
 _MAX_DEPTH = 4
 
 
-@dataclass(frozen=True, slots=True)
-class Source:
-    """A file or folder to serve, with the name that the user gave it, if any."""
+def discover(
+    sources: Iterable[Source], numbered: Collection[str] = ()
+) -> dict[str, list[ModelFile]]:
+    """The files of each model, oldest version first. `assign_names` explains `numbered`."""
+    claims = (Claim(path, source.name) for source in sources for path in _model_paths(source))
+    return assign_names(claims, numbered)
 
-    path: Path
-    name: str | None = None
 
+class Listing:
+    """One look at some folders. Each is read once, however many models it holds."""
 
-@dataclass(frozen=True, slots=True)
-class ModelFile:
-    name: str
-    version: int
-    path: Path
+    def __init__(self) -> None:
+        self._folders: dict[Path, dict[str, list[str]]] = {}
 
-    @property
-    def folders(self) -> list[Path]:
-        """Where its configuration may lie: beside it, and up to the folder that names it."""
-        parents = list(self.path.parents)
-        return parents[: _inner_folder_count(self.path) + 1]
-
-    def fingerprint(self) -> frozenset[tuple[object, ...]]:
-        """Changes when the file, its external data, its configuration or its labels do."""
+    def fingerprint(self, file: ModelFile) -> Fingerprint:
+        """A value that changes when the file, its external data, its settings or its labels do."""
         marks = set()
-        for folder in self.folders:
-            for entry in _entries(folder):
-                if self._goes_with(entry.name):
-                    try:
-                        s = entry.stat()
-                    except OSError:
-                        continue
-                    if entry.is_file():
-                        marks.add((entry.path, s.st_ino, s.st_size, s.st_mtime_ns, s.st_ctime_ns))
+        for folder in file.folders:
+            for name in self._companions(file.path, folder):
+                path = folder / name
+                with suppress(OSError):
+                    if path.is_file():
+                        s = path.stat()
+                        marks.add((str(path), s.st_size, s.st_mtime_ns, s.st_ino, s.st_ctime_ns))
         return frozenset(marks)
 
-    def _goes_with(self, name: str) -> bool:
-        if name.lower().endswith(_SUFFIXES) or name.startswith("."):
-            return name == self.path.name
-        stem = self.path.stem
-        return name.startswith(f"{stem}.") or (stem == "model" and name.endswith(_COMPANIONS))
-
-
-def resolve(argument: str) -> Source:
-    """`PATH` or `NAME=PATH`, where an `hf://` address is fetched."""
-    name, equals, rest = argument.partition("=")
-    named = bool(equals and name) and "/" not in name and not os.path.lexists(argument)
-    location = rest if named else argument
-    if location.startswith(hub.SCHEME):
-        path, address = hub.fetch(location)
-        return Source(path, name if named else name_of(address))
-    # Links stay unresolved: their names are the ones that users chose, and they may be repointed.
-    path = Path(os.path.abspath(os.path.expanduser(location)))  # noqa: PTH100, PTH111
-    if not location or not os.path.exists(path):  # noqa: PTH110
-        raise SetupError(f"there is no file or folder {location!r}")
-    return Source(path, name if named else None)
-
-
-def name_of(path: PurePath) -> str:
-    """The file's name or, for `model.*`, the nearest folder that is not a number or `onnx`."""
-    folders = path.parent.parts[::-1][_inner_folder_count(path) :]
-    return folders[0] if path.stem == "model" and folders and folders[0] != "/" else path.stem
-
-
-def discover(sources: Iterable[Source]) -> dict[str, list[ModelFile]]:
-    """The files of each model, oldest version first."""
-    found: dict[str, list[ModelFile]] = {}
-    for source in sources:
-        for path in _model_paths(source):
-            file = ModelFile(source.name or name_of(path), _version_of(path), path)
-            if file not in found.setdefault(file.name, []):
-                found[file.name].append(file)
-    return {name: sorted(files, key=lambda file: file.version) for name, files in found.items()}
-
-
-def check_names(files: list[ModelFile]) -> None:
-    """Refuse the files of one name unless each can have an address of its own."""
-    by_version: dict[int, ModelFile] = {}
-    for file in files:
-        other = by_version.setdefault(file.version, file)
-        if other is not file:
-            raise SetupError(
-                f"{other.path} and {file.path} would both be named {file.name!r}; "
-                "name them yourself, as NAME=PATH"
-            )
-        if file.name in ("stats", ".", "..") or not file.name.isprintable():
-            raise SetupError(f"a model cannot be named {file.name!r}; serve it as NAME=PATH")
+    def _companions(self, model: Path, folder: Path) -> Iterator[str]:
+        if folder not in self._folders:
+            self._folders[folder] = by_start = defaultdict[str, list[str]](list)
+            for entry in _entries(folder):
+                if not entry.name.lower().endswith(_SUFFIXES):
+                    by_start[entry.name.partition(".")[0]].append(entry.name)
+                    if entry.name.endswith(_COMPANIONS):
+                        by_start[""].append(entry.name)
+        names = self._folders[folder]
+        yield model.name
+        alike = names.get(model.name.partition(".")[0], ())
+        yield from (name for name in alike if name.startswith(f"{model.stem}."))
+        if model.stem == "model":
+            yield from names.get("", ())
 
 
 def _model_paths(source: Source) -> list[Path]:
     if not source.path.is_dir():
         return [source.path] if source.path.exists() else []
-    paths = list(_walk(source.path, _MAX_DEPTH))
+    paths = sorted(_walk(source.path, _MAX_DEPTH))
     main = [path for path in paths if path.stem == "model"]
     return main if source.name and main else paths
 
 
 def _walk(folder: Path, depth: int) -> Iterator[Path]:
     for entry in _entries(folder):
-        path = Path(entry.path)
-        if entry.name.startswith("."):
-            continue
-        if os.path.isdir(path):  # noqa: PTH112
-            yield from _walk(path, depth - 1) if depth else ()
+        if _is_folder(entry):
+            yield from _walk(Path(entry.path), depth - 1) if depth else ()
         elif entry.name.lower().endswith(_SUFFIXES):
-            yield path
+            yield Path(entry.path)
 
 
-def _entries(folder: Path) -> list[os.DirEntry[str]]:
+def _entries(folder: Path) -> Iterator[os.DirEntry[str]]:
+    """A folder's entries, less the hidden ones; none if it cannot be read."""
+    with suppress(OSError), os.scandir(folder) as entries:
+        yield from (entry for entry in entries if not entry.name.startswith("."))
+
+
+def _is_folder(entry: os.DirEntry[str]) -> bool:
     try:
-        return sorted(os.scandir(folder), key=lambda entry: entry.name)
-    except OSError:
-        return []
-
-
-def _inner_folder_count(path: PurePath) -> int:
-    """How many of the folders around a `model.*` say nothing of its name."""
-    if path.stem != "model":
-        return 0
-    names = path.parent.parts[::-1]
-    inner = (name.isdecimal() or name in ("onnx", "model.onnx") for name in names)
-    return [*inner, False].index(False)
-
-
-def _version_of(path: Path) -> int:
-    inner = path.parent.parts[::-1][: _inner_folder_count(path)]
-    return next((int(name) for name in inner if name.isdecimal()), 1)
+        return entry.is_dir()
+    except OSError:  # A loop of links.
+        return False

@@ -1,59 +1,141 @@
 """Fetches `hf://owner/name[@revision][/path]` from the Hugging Face hub."""
 
-from pathlib import Path, PurePosixPath
+import logging
+import mmap
+import posixpath
+import re
+from collections.abc import Callable, Collection
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple, Self
+from urllib.parse import unquote
 
 from tenserve.errors import SetupError
 
 SCHEME = "hf://"
 
+_log = logging.getLogger(__name__)
+
+_ADDRESS = re.compile(
+    r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/[^/]+|[^/]*))?(?:/(.*))?", re.DOTALL
+)
 _USUAL_PATHS = ("model.onnx", "onnx/model.onnx", "model.rten")
+_PATIENCE_SECONDS = 10
+# An `external_data` entry as protobuf writes it: the key, then the length of the value.
+_LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
 
 
-def fetch(address: str) -> tuple[Path, PurePosixPath]:
-    """The model's file in the hub's cache, and its place on the hub, which gives its name."""
-    owner, name, path = [*address.removeprefix(SCHEME).split("/", 2), "", ""][:3]
-    name, _, revision = name.partition("@")
-    if not owner or not name:
-        raise SetupError(f"{address!r} must have the form hf://owner/name/path/to/model.onnx")
+class Address(NamedTuple):
+    text: str
+    repository: str
+    revision: str
+    path: str
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        if not (match := _ADDRESS.fullmatch(text)):
+            raise SetupError(f"{text!r} must have the form hf://owner/name/path/to/model.onnx")
+        return cls(text, match[1], unquote(match[2] or "main"), match[3] or "")
+
+
+class _Commit(NamedTuple):
+    files: Collection[str]
+    download: Callable[[str], Path]
+
+
+def fetch(address: Address) -> Path:
+    """The model's file in the hub's cache, beside what goes with it from the same commit."""
     try:
-        import huggingface_hub
-    except ImportError:
-        raise SetupError(f"{address} needs the package huggingface_hub; install it") from None
-
-    repository = f"{owner}/{name}"
-    try:
-        try:
-            files = huggingface_hub.list_repo_files(repository, revision=revision or None)
-        except Exception as error:
-            # Without the hub, an earlier download still serves.
-            try:
-                folder = huggingface_hub.snapshot_download(
-                    repository, revision=revision or None, local_files_only=True, allow_patterns=[]
-                )
-            except OSError:
-                raise error from None
-            files = [file.relative_to(folder).as_posix() for file in Path(folder).rglob("*")]
-        path = _choose(address, path, files)
-        # External data is named after its model: model.onnx_data, model.onnx.data, model.data.
-        prefixes = (path, str(PurePosixPath(path).with_suffix(".data")))
-        local = {
-            file: huggingface_hub.hf_hub_download(repository, file, revision=revision or None)
-            for file in files
-            if file.startswith(prefixes)
-        }
+        return _fetch_from_hub(address)
     except SetupError:
         raise
     except Exception as error:  # The hub's errors share no base class but this.
-        cause = str(error).strip().partition("\n")[0] or type(error).__name__
-        raise SetupError(f"cannot fetch {address}: {cause}") from None
-    return Path(local[path]), PurePosixPath(name, path)
+        cause = _explained(error)
+    try:
+        path = _fetch_model(address, _cached_commit(address))
+    except (SetupError, OSError):
+        raise SetupError(f"cannot fetch {address.text}: {cause}") from None
+    _log.warning("cannot fetch %s, so an earlier download serves: %s", address.text, cause)
+    return path
 
 
-def _choose(address: str, path: str, files: list[str]) -> str:
-    models = [file for file in files if file.endswith((".onnx", ".rten"))]
-    candidates = [path] if path else [*_USUAL_PATHS, *(models if len(models) == 1 else ())]
-    for candidate in candidates:
+def _fetch_from_hub(address: Address) -> Path:
+    import huggingface_hub
+
+    repository = address.repository
+    info = huggingface_hub.model_info(
+        repository, revision=address.revision, timeout=_PATIENCE_SECONDS
+    )
+
+    def download(file: str) -> Path:
+        return Path(huggingface_hub.hf_hub_download(repository, file, revision=info.sha))
+
+    path = _fetch_model(
+        address, _Commit({file.rfilename for file in info.siblings or ()}, download)
+    )
+    if info.sha and info.sha != address.revision:
+        # Only now does the branch point at this commit, so a broken download is never served.
+        with suppress(OSError):
+            reference = _cache_folder(address) / "refs" / address.revision
+            reference.parent.mkdir(parents=True, exist_ok=True)
+            reference.write_text(info.sha)
+    return path
+
+
+def _cached_commit(address: Address) -> _Commit:
+    reference = _cache_folder(address) / "refs" / address.revision
+    commit = reference.read_text().strip() if reference.is_file() else address.revision
+    folder = _cache_folder(address) / "snapshots" / commit
+    files = {file.relative_to(folder).as_posix() for file in folder.rglob("*")}
+    return _Commit(files, folder.joinpath)
+
+
+def _cache_folder(address: Address) -> Path:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    return Path(HF_HUB_CACHE, "models--" + address.repository.replace("/", "--"))
+
+
+def _fetch_model(address: Address, commit: _Commit) -> Path:
+    path = _choose(address, commit.files)
+    local = commit.download(path)
+    for location in _external_locations(local):
+        file = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
+        if file in commit.files:
+            commit.download(file)
+    return local
+
+
+def _choose(address: Address, files: Collection[str]) -> str:
+    models = sorted(file for file in files if file.endswith((".onnx", ".rten")))
+    usual = [*_USUAL_PATHS, *(models if len(models) == 1 else ())]
+    for candidate in [address.path] if address.path else usual:
         if candidate in files:
             return candidate
     listed = ", ".join(models[:12]) or "none"
-    raise SetupError(f"{address} does not name a model file; the repository has {listed}")
+    raise SetupError(f"{address.text} does not name a model file; the repository has {listed}")
+
+
+def _external_locations(model: Path) -> set[str]:
+    """The files in which a model says that its weights lie, found without loading it."""
+    locations = set()
+    with (
+        suppress(ValueError),  # An empty file cannot be mapped.
+        model.open("rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data,
+    ):
+        for match in _LOCATION.finditer(data):
+            low, high = match.groups()
+            length = (low[0] & 0x7F) + (high[0] << 7) if low else high[0]
+            location = data[match.end() : match.end() + length]
+            locations.add(location.decode(errors="replace").replace("\\", "/"))
+    return locations
+
+
+def _explained(error: Exception) -> str:
+    if getattr(getattr(error, "response", None), "status_code", None) in (401, 403):
+        return (
+            "the repository is gated, private or absent; accept its terms on the hub, "
+            "and set HF_TOKEN to a token that may read it"
+        )
+    return str(error).strip().partition("\n")[0] or type(error).__name__

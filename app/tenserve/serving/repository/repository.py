@@ -1,283 +1,297 @@
 """Which models are served, and their loading, reloading and unloading."""
 
 import asyncio
-import gc
 import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
-from typing import Literal, TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
+from typing import Any, TypeVar
 
 from tenserve.errors import InvalidRequest, NotFound, SetupError, Unavailable
 from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.catalog import Action, Entry, Found, State, reconcile
 from tenserve.serving.repository.config import read_config
-from tenserve.serving.repository.discovery import (
-    DEMO,
-    ModelFile,
-    Source,
-    check_names,
-    discover,
-    resolve,
-)
-from tenserve.serving.statistics import Statistics
+from tenserve.serving.repository.discovery import Listing
+from tenserve.serving.repository.loader import Loader
+from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.repository.scanner import Scanner
 from tenserve.settings import Settings
-from tenserve_engine import EngineError, load
+from tenserve_engine import EngineError
 
 T = TypeVar("T")
-State = Literal["READY", "LOADING", "UNAVAILABLE"]
+Files = dict[str, list[ModelFile]]
 
 _log = logging.getLogger(__name__)
 
-_NOT_LOADED = "not loaded"
-_UNLOADED = "unloaded"
-_LEFT_OUT = "left out by its configuration"
-
-
-@dataclass
-class Version:
-    """One version's place in the repository, whether or not a model fills it."""
-
-    statistics: Statistics = field(default_factory=Statistics)
-    model: ServedModel | None = None
-    loading: bool = False
-    reason: str = ""
-    """Why it is not served or, if it is, why not from the file that is there now."""
-    fingerprint: Hashable = None
-    """That of the files that were last tried."""
-
-    @property
-    def failed(self) -> bool:
-        return self.reason not in ("", _NOT_LOADED, _UNLOADED, _LEFT_OUT)
-
-    @property
-    def state(self) -> State:
-        return "READY" if self.model else "LOADING" if self.loading else "UNAVAILABLE"
+_LOADER_THREADS = 2
 
 
 class Repository:
-    """Files are found by looking through the sources. A name from a request is only ever a key."""
+    """Every version that has been found. A name from a request is only ever a key, never a path."""
 
     def __init__(self, settings: Settings) -> None:
-        """Raises `SetupError` if a source is missing, or if two models would share a name."""
+        """Raises `SetupError` if a path is missing or holds no model. It downloads nothing."""
         self._settings = settings
-        self._sources = _sources(settings)
-        self._found = discover(self._sources)
-        self._versions = defaultdict[str, dict[int, Version]](dict)
-        self._latest: dict[str, ServedModel] = {}
-        self._tried: dict[str, Hashable] = {}
-        """The fingerprints of each model's files when they were last tried."""
-        self._unloaded: set[str] = set()
-        self._changing = asyncio.Lock()
-        self._loader = ThreadPoolExecutor(1, "tenserve-load")
-        self.ready = False
+        self._scanner = Scanner(settings)
+        self._loader = Loader(settings)
+        self._entries: dict[str, dict[int, Entry]] = {}
+        self._aliases: dict[str, str] = {}
+        self._default: dict[str, ServedModel] = {}
+        """The version of each model that answers when none is named."""
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        self._threads = ThreadPoolExecutor(_LOADER_THREADS, "tenserve-load")
+        self._jobs: set[Future[Any]] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+        self._watcher: asyncio.Task[None] | None = None
+        self.loaded = False
         """Whether every model that was there at the start has had its turn."""
-        self.busy = False
-        """Whether the loading thread is at work."""
 
-        if not self._found and not settings.watch:
-            places = ", ".join(str(source.path) for source in self._sources)
-            raise SetupError(f"there is no .onnx or .rten file in {places}")
-        for name, files in self._found.items():
-            check_names(files)
-            self._versions[name] = {file.version: Version(loading=True) for file in files}
-        folders = (f for files in self._found.values() for file in files for f in file.folders)
-        if ignored := next((f for f in folders if (f / "config.pbtxt").exists()), None):
-            _log.warning(
-                "config.pbtxt files, such as the one in %s, are not read: signatures come from "
-                "the models, and settings from model.toml",
-                ignored,
-            )
+        self._first_found = self._expect(self._scanner.scan())
+        if not (self._first_found or self._scanner.must_fetch or settings.watch):
+            raise SetupError(f"there is no .onnx or .rten file in {self._scanner}")
+
+    @property
+    def busy(self) -> bool:
+        """Whether a thread is loading or downloading."""
+        return bool(self._jobs)
 
     def get(self, name: str, version: str | None = None) -> ServedModel:
-        if version is None and (model := self._latest.get(name)):
+        if version is None and (model := self._default.get(name)):
             return model
-        if name not in self._versions:
+        name = self._canonical(name)
+        if version is None and (model := self._default.get(name)):
+            return model
+        if name not in self._entries:
+            if self._scanner.must_fetch:
+                raise Unavailable("the models are still being downloaded")
             raise NotFound(f"there is no model {name!r:.200}")
-        entries = [e for v, e in self._versions[name].items() if version in (None, str(v))]
-        if not entries:
-            raise NotFound(f"model {name!r} has no version {version!r:.200}")
+        entries = [entry for _, entry in _selected(name, self._entries[name], version)]
         if entries[-1].model:
             return entries[-1].model
-        if any(entry.loading for entry in entries):
+        if any(entry.state is State.LOADING for entry in entries):
             raise Unavailable(f"model {name!r} is still loading")
         raise NotFound(f"model {name!r} is unavailable: {entries[-1].reason}")
 
-    def versions(self, name: str | None = None) -> Iterator[tuple[str, int, Version]]:
-        for known in sorted(self._versions) if name is None else [name]:
-            for number, entry in sorted(self._versions.get(known, {}).items()):
+    async def lease(self, name: str, version: str | None) -> ServedModel:
+        """A model that stays open until its `release` is called."""
+        model = self.get(name, version)
+        model.acquire()
+        return model
+
+    def entries(self, name: str | None = None) -> Iterator[tuple[str, int, Entry]]:
+        for known in sorted(self._entries) if name is None else [name]:
+            for number, entry in sorted(self._entries.get(known, {}).items()):
                 yield known, number, entry
 
     def models(self, name: str | None = None) -> list[ServedModel]:
-        return [entry.model for _, _, entry in self.versions(name) if entry.model]
+        return [entry.model for _, _, entry in self.entries(name) if entry.model]
 
-    async def load_all(self) -> None:
-        """Give every model its turn. Raises `SetupError` if none loads and none can come later."""
-        async with self._changing:
-            for name in self._found:
-                await self._refresh(name, only_changed=False)
-        if not self._latest and not self._settings.watch:
-            raise SetupError("no model could be loaded")
-        self.ready = True
+    def has_failures(self) -> bool:
+        """Whether a version failed to load, and no older one that was serving stands in for it."""
+        return any(
+            entry.error and not entry.model and (entry.is_required or name not in self._default)
+            for name, _, entry in self.entries()
+        )
 
-    async def index(self) -> list[tuple[str, int, Version]]:
+    async def index(self) -> list[tuple[str, int, Entry]]:
         """All that is served, and all that the sources hold at this moment."""
-        found = await asyncio.to_thread(discover, self._sources)
-        entries = {
-            (name, file.version): Version(reason=_NOT_LOADED)
-            for name, files in found.items()
-            for file in files
-        }
-        for name, number, entry in self.versions():
-            if entry.model or (name, number) in entries:
-                entries[name, number] = entry
-        return [(name, number, entries[name, number]) for name, number in sorted(entries)]
+        found = await self._scan()
+        listed = {(f.name, f.version): Entry() for files in found.values() for f in files}
+        for name, number, entry in self.entries():
+            if entry.model or (name, number) in listed:
+                listed[name, number] = entry
+        return [(name, number, listed[name, number]) for name, number in sorted(listed)]
 
-    async def load(self, name: str) -> None:
-        """Load or reload a model. If that fails, what was serving goes on serving."""
-        async with self._changing:
-            await self._scan()
-            if name not in self._found:
-                raise NotFound(f"the repository has no file for model {name!r:.200}")
-            self._unloaded.discard(name)
-            if problems := await self._refresh(name, only_changed=False):
-                raise InvalidRequest(f"model {name!r} failed to load: {problems[0]}")
+    async def start(self) -> None:
+        """Give every model its turn. Raises `SetupError` if none loads and none can come later."""
+        found = self._first_found
+        if self._scanner.must_fetch:
+            found = self._expect(await self._off_loop(self._scanner.fetch))
+        for name, files in found.items():
+            await self._refresh(name, files)
+        if not self._default and not self._settings.watch:
+            raise SetupError("no model could be loaded")
+        self.loaded = True
+        if self._settings.watch:
+            self._watcher = asyncio.create_task(self._watch())
 
-    async def unload(self, name: str) -> None:
-        async with self._changing:
-            await self._scan()
-            if name not in self._versions and name not in self._found:
-                raise NotFound(f"there is no model {name!r:.200}")
-            self._unloaded.add(name)
-            for entry in self._versions.get(name, {}).values():
-                entry.model, entry.loading, entry.reason = None, False, _UNLOADED
-            self._latest.pop(name, None)
-            _log.info("%s is unloaded", name)
-            await self._in_loader(gc.collect)
+    async def load(self, name: str, version: str | None = None) -> None:
+        """Load or reload a model, or one version. If that fails, what was serving goes on."""
+        found = await self._scan()
+        name = name if name in found else self._canonical(name)
+        if name not in found:
+            raise NotFound(f"the repository has no file for model {name!r:.200}")
+        files = {file.version: file for file in found[name]}
+        asked = [number for number, _ in _selected(name, files, version)]
+        if problem := await self._refresh(name, found[name], asked):
+            raise InvalidRequest(f"model {name!r} failed to load: {problem}")
 
-    async def watch(self) -> None:
+    async def unload(self, name: str, version: str | None = None) -> None:
+        found = await self._scan()
+        name = name if name in found else self._canonical(name)
+        if name not in self._entries and name not in found:
+            raise NotFound(f"there is no model {name!r:.200}")
+        async with self._locks[name]:
+            entries = self._entries.setdefault(name, {})
+            for file in found.get(name, ()):
+                entries.setdefault(file.version, Entry())
+            for number, entry in _selected(name, entries, version):
+                await self._change(name, entry, partial(entry.empty, State.UNLOADED))
+                _log.info("%s version %d is unloaded", name, number)
+
+    def stop_watching(self) -> None:
+        if self._watcher:
+            self._watcher.cancel()
+
+    def close(self) -> None:
+        for task in self._closing:
+            task.cancel()
+        self._threads.shutdown(wait=False, cancel_futures=True)
+
+    def _canonical(self, name: str) -> str:
+        return name if name in self._entries else self._aliases.get(name, name)
+
+    def _expect(self, found: Files) -> Files:
+        """Mark the models that are there at the start as loading."""
+        for name, files in found.items():
+            entries = self._entries.setdefault(name, {})
+            for file in files:
+                entries.setdefault(file.version, Entry(State.LOADING, is_required=True))
+        self._note_aliases(found)
+        return found
+
+    def _note_aliases(self, found: Files) -> None:
+        """A model keeps the names that it was loaded with, whatever appears beside it."""
+        files = [*(files[0] for files in found.values()), *(m.file for m in self._default.values())]
+        self._aliases = {alias: file.name for file in files for alias in file.aliases}
+
+    async def _scan(self) -> Files:
+        """Look for files, and forget the names that have neither a file nor a model."""
+        numbered = {name for name, entries in self._entries.items() if entries.keys() - {1}}
+        found = await asyncio.to_thread(self._scanner.scan, numbered)
+        for name in self._entries.keys() - found.keys() - self._default.keys():
+            if self.loaded and not self._locks[name].locked():
+                del self._entries[name], self._locks[name]
+        self._note_aliases(found)
+        return found
+
+    async def _watch(self) -> None:
         """Load what has appeared or changed, once it has stayed the same between two looks."""
         before: dict[str, Hashable] = {}
+        acted_on: dict[str, Hashable] = {}
         while True:
             await asyncio.sleep(self._settings.watch_interval)
             try:
-                async with self._changing:
-                    await self._scan()
-                    now = await asyncio.to_thread(_fingerprints, self._found)
-                    for name in sorted(now.keys() - self._unloaded):
-                        if now[name] == before.get(name) != self._tried.get(name):
-                            await self._refresh(name, only_changed=True)
+                found = await self._scan()
+                now = await asyncio.to_thread(_fingerprints, found)
+                acted_on = {name: marks for name, marks in acted_on.items() if name in now}
+                for name, marks in now.items():
+                    if marks == before.get(name) != acted_on.get(name) and not self._is_off(name):
+                        await self._refresh(name, found[name])
+                        acted_on[name] = marks
                 before = now
-            except OSError as error:
-                _log.error("cannot look for models: %s", error)
+            except Exception as error:
+                _log.error("cannot look for models: %s", error, exc_info=error)
 
-    def close(self) -> None:
-        self._loader.shutdown(wait=False, cancel_futures=True)
+    def _is_off(self, name: str) -> bool:
+        """Whether a model was unloaded by request, so that only a request may load it."""
+        states = {entry.state for _, _, entry in self.entries(name)}
+        return State.UNLOADED in states and name not in self._default
 
-    async def _scan(self) -> None:
-        """Look for files, and forget the names that have neither a file nor a model."""
-        self._found = await asyncio.to_thread(discover, self._sources)
-        for name in self._versions.keys() - self._found.keys() - self._latest.keys():
-            del self._versions[name]
-            self._tried.pop(name, None)
-            self._unloaded.discard(name)
+    async def _refresh(
+        self, name: str, files: list[ModelFile], asked: list[int] | None = None
+    ) -> str | None:
+        """Bring a model into step with its files, and return the first thing that went wrong.
 
-    async def _refresh(self, name: str, *, only_changed: bool) -> list[str]:
-        """Bring one model's versions into step with its files, and return what went wrong."""
-        files, versions = self._found[name], self._versions[name]
-        marks = self._tried[name] = tuple(file.fingerprint() for file in files)
-        problems = []
+        If some versions are `asked` for, only those are loaded, whether or not they have changed.
+        """
+        async with self._locks[name]:
+            entries = self._entries.setdefault(name, {})
+            for file in files:
+                entries.setdefault(file.version, Entry())
+            try:
+                found = await self._off_loop(partial(_survey, files, self._settings))
+            except SetupError as error:
+                _log.error("%s failed to load: %s", name, error)
+                for file in files:
+                    entries[file.version].fail(str(error))
+                    entries[file.version].fingerprint = None
+                return str(error)
+            actions = reconcile(found, entries)
+            problems = []
+            for file, fingerprint, is_wanted in found:
+                entry = entries[file.version]
+                is_due = actions.get(file.version) is Action.LOAD
+                if is_due if asked is None else is_wanted and file.version in asked:
+                    entry.fingerprint = fingerprint
+                    await self._load(file, entry)
+                    problems.append(entry.error)
+            for version, action in reconcile(found, entries).items():
+                if action is not Action.LOAD:
+                    entry = entries.pop(version) if action is Action.FORGET else entries[version]
+                    await self._change(name, entry, partial(entry.empty, State.LEFT_OUT))
+            return next(filter(None, problems), None)
+
+    async def _load(self, file: ModelFile, entry: Entry) -> None:
+        started = time.monotonic()
+        if not entry.model:
+            entry.state = State.LOADING
+        build = partial(
+            self._loader.build, file, entry.fingerprint, entry.statistics, is_alone=not self.loaded
+        )
         try:
-            check_names(files)
-            wanted = read_config(files[-1], self._settings).wanted(files)
-            if not wanted:
-                raise SetupError("none of the versions that its configuration lists is there")
-        except SetupError as error:
-            _log.error("%s failed to load: %s", name, error)
-            wanted, problems = [], [str(error)]
-        for file, mark in zip(files, marks, strict=True):
-            entry = versions.setdefault(file.version, Version())
-            changed, entry.fingerprint = mark != entry.fingerprint, mark
-            if file not in wanted:
-                entry.loading = False
-                entry.reason = _LEFT_OUT if wanted else problems[0]
-            elif changed or not only_changed or entry.reason:
-                await self._load_version(file, entry)
-                problems += [entry.reason] if entry.reason else []
-        self._retire(name, files, wanted)
-        return problems
-
-    def _retire(self, name: str, files: list[ModelFile], wanted: list[ModelFile]) -> None:
-        """Drop the versions that are gone or unwanted, if another is there to take over."""
-        versions = self._versions[name]
-        kept = {file.version for file in wanted}
-        replaced = any(versions[number].model for number in kept)
-        for number, entry in list(versions.items()):
-            if number not in {file.version for file in files}:
-                if replaced or not entry.model:
-                    del versions[number]
-            elif number not in kept and replaced:
-                entry.model = None
-        if models := self.models(name):
-            self._latest[name] = models[-1]
-
-    async def _load_version(self, file: ModelFile, entry: Version) -> None:
-        started, entry.loading = time.monotonic(), True
-        replacing = entry.model is not None
-        try:
-            entry.model = await self._in_loader(lambda: self._build(file, entry))
+            model = await self._off_loop(build)
         except Exception as error:
             expected = isinstance(error, EngineError | SetupError | OSError)
-            entry.reason = str(error) if expected else "an internal error; see the server's log"
-            outcome = "failed to reload, and stays as it was" if replacing else "failed to load"
+            entry.fail(str(error) if expected else "an internal error; see the server's log")
+            outcome = "failed to reload, and stays as it was" if entry.model else "failed to load"
             _log.error("%s %s: %s", file.name, outcome, error, exc_info=not expected)
             return
-        finally:
-            entry.loading = False
-        entry.reason = ""
-        self._latest[file.name] = self.models(file.name)[-1]
         seconds = time.monotonic() - started
         _log.info("%s version %d is ready (%.2f s)", file.name, file.version, seconds)
-        if replacing:
-            await self._in_loader(gc.collect)
+        await self._change(file.name, entry, partial(entry.fill, model))
 
-    def _build(self, file: ModelFile, entry: Version) -> ServedModel:
-        settings = self._settings
-        config = read_config(file, settings)
-        engine = load(
-            file.path,
-            threads=settings.threads,
-            cache_dir=settings.cache_dir,
-            allowed_ops=settings.allowed_ops or None,
-            snapshot=settings.snapshot,
-        )
-        if file.fingerprint() != entry.fingerprint:
-            raise SetupError(f"{file.path} changed while it was being read")
-        model = ServedModel(file, engine, config, entry.statistics)
-        model.warm_up()
-        return model
+    async def _change(self, name: str, entry: Entry, change: Callable[[], None]) -> None:
+        """Fill or empty an entry, and close the model that it held once nobody leases that."""
+        old = entry.model
+        change()
+        self._default.pop(name, None)
+        if models := self.models(name):
+            self._default[name] = models[-1]
+        if old and old.is_leased:
+            self._closing.add(task := asyncio.create_task(self._close(old)))
+            task.add_done_callback(self._closing.discard)
+        elif old:
+            await self._close(old)
 
-    async def _in_loader(self, work: Callable[[], T]) -> T:
-        def run() -> T:
-            self.busy = True
-            try:
-                return work()
-            finally:
-                self.busy = False
+    async def _close(self, model: ServedModel) -> None:
+        await model.wait_until_unleased()
+        await self._off_loop(model.engine.close)
 
-        return await asyncio.get_running_loop().run_in_executor(self._loader, run)
+    async def _off_loop(self, work: Callable[[], T]) -> T:
+        self._jobs.add(job := self._threads.submit(work))
+        job.add_done_callback(self._jobs.discard)
+        return await asyncio.wrap_future(job)
 
 
-def _sources(settings: Settings) -> list[Source]:
-    if settings.models:
-        return [resolve(argument) for argument in settings.models]
-    folder = settings.default_models
-    if folder and folder.is_dir() and discover(sources := [Source(folder.absolute())]):
-        return sources
-    _log.info("no model was given, so the demo is served")
-    return [Source(DEMO)]
+def _selected(name: str, versions: dict[int, T], version: str | None) -> list[tuple[int, T]]:
+    """All versions in order, or the one that is named."""
+    selected = [(n, versions[n]) for n in sorted(versions) if version in (None, str(n))]
+    if not selected:
+        raise NotFound(f"model {name!r} has no version {version!r:.200}")
+    return selected
 
 
-def _fingerprints(found: dict[str, list[ModelFile]]) -> dict[str, Hashable]:
-    return {name: tuple(file.fingerprint() for file in files) for name, files in found.items()}
+def _survey(files: list[ModelFile], settings: Settings) -> list[Found]:
+    wanted = read_config(files[-1], settings).wanted(files)
+    if not wanted:
+        raise SetupError("none of the versions that its configuration lists is there")
+    listing = Listing()
+    return [Found(file, listing.fingerprint(file), file in wanted) for file in files]
+
+
+def _fingerprints(found: Files) -> dict[str, Hashable]:
+    listing = Listing()
+    return {name: tuple(map(listing.fingerprint, files)) for name, files in found.items()}

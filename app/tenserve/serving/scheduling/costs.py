@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 
-_REMEMBERED_FORMS = 512
+_REMEMBERED_KINDS = 512
 
 
 def smoothed(old: float | None, new: float) -> float:
@@ -11,29 +11,30 @@ def smoothed(old: float | None, new: float) -> float:
 
 
 class Costs:
-    """Seconds a row, for each kind of run and each power of two of rows."""
+    """Thread-seconds for each row or token, by kind of run and power of two of its size."""
 
     def __init__(self) -> None:
-        self._per_row: dict[Hashable, dict[int, float]] = {}
+        self._rates: dict[Hashable, dict[int, float]] = {}
 
-    def record(self, kind: Hashable, rows: int, seconds: float) -> None:
-        rates = self._per_row.pop(kind, {})
-        scale = rows.bit_length()
-        rates[scale] = smoothed(rates.get(scale), seconds / rows)
-        self._per_row[kind] = rates
-        if len(self._per_row) > _REMEMBERED_FORMS:
-            del self._per_row[next(iter(self._per_row))]
+    def record(self, kind: Hashable, size: int, thread_seconds: float) -> None:
+        rates = self._rates.pop(kind, {})
+        scale = size.bit_length()
+        rates[scale] = smoothed(rates.get(scale), thread_seconds / size)
+        self._rates[kind] = rates
+        if len(self._rates) > _REMEMBERED_KINDS:
+            del self._rates[next(iter(self._rates))]
 
-    def seconds(self, kind: Hashable, rows: int) -> float | None:
-        """Errs on the long side: rows never cost more in a larger batch than in a smaller one."""
-        rates = self._per_row.get(kind)
+    def thread_seconds(self, kind: Hashable, size: int) -> float | None:
+        """The cost of a run, on the long side: a row never costs more in a larger batch."""
+        rates = self._rates.get(kind)
         if rates is None:
             return None
-        scale = rows.bit_length()
+        scale = size.bit_length()
         if scale in rates:
-            return rates[scale] * rows
-        return min(rate * max(rows, 1 << (known - 1)) for known, rate in rates.items())
+            return rates[scale] * size
+        return min(rate * max(size, 1 << (known - 1)) for known, rate in rates.items())
 
-    def rows_within(self, kind: Hashable, seconds: float) -> int | None:
-        rates = self._per_row.get(kind)
-        return None if rates is None else int(seconds / max(min(rates.values()), 1e-9))
+    def size_within(self, kind: Hashable, thread_seconds: float) -> int | None:
+        """The size of the largest run that should cost no more than this."""
+        rates = self._rates.get(kind)
+        return None if rates is None else int(thread_seconds / max(min(rates.values()), 1e-9))

@@ -1,21 +1,36 @@
-"""Choosing, joining, running and splitting a batch. Nothing here waits or keeps state."""
+"""The ways in which calls share a run of the engine. Nothing here waits or keeps state."""
 
-import math
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass
-from itertools import takewhile
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from tenserve.serving.scheduling.tickets import Ticket
-from tenserve_engine import Batching, RunResult
+from tenserve.serving.calls import Call
+from tenserve_engine import Batching, Model, RunOptions, RunResult
+
+_MAX_COMPARED_BYTES = 2**18
 
 
-class Piece(NamedTuple):
-    """Some rows of one request; most often all of them."""
+class Shape(NamedTuple):
+    """How a call may be batched."""
 
-    ticket: Ticket
+    joiner: "Joiner"
+    kind: Hashable
+    """Calls of one kind cost about the same for each unit of size."""
+    key: Hashable = None
+    """Calls with equal keys may share a run. One with None runs alone."""
+    rows: int = 1
+    row_size: int = 1
+    """The size of a row in the joiner's own unit, such as tokens."""
+    divisible: bool = False
+    """Whether its rows may be spread over several runs."""
+
+
+class Rows(NamedTuple):
+    """Some rows of one call; most often all of them."""
+
+    call: Call
+    shape: Shape
     start: int
     stop: int
 
@@ -24,117 +39,113 @@ class UnevenOutput(Exception):
     """An output lacks one slice for each row, although the proof said that it would have it."""
 
 
-@dataclass(slots=True)
-class Batch:
-    pieces: Sequence[Piece]
-    rows: int
-    outputs: frozenset[str]
-    """All that any of its requests asks for."""
+class Joiner(Protocol):
+    """One way to run calls together and still give each the answer that it gets alone."""
 
-    @classmethod
-    def of(cls, pieces: Sequence[Piece]) -> "Batch":
-        rows, outputs = 0, pieces[0].ticket.call.outputs
-        for ticket, start, stop in pieces:
-            rows += stop - start
-            if ticket.call.outputs is not outputs:
-                outputs |= ticket.call.outputs
-        return cls(pieces, rows, outputs)
-
-    @property
-    def head(self) -> Ticket:
-        return self.pieces[0].ticket
-
-    @property
-    def kind(self) -> Hashable:
-        """Batches of one kind cost about the same for each row."""
-        return self.head.form, self.outputs
-
-    def abandoned(self) -> bool:
-        return all(piece.ticket.future.done() for piece in self.pieces)
+    def classify(self, call: Call) -> Shape | None:
+        """The call's shape, or None if this joiner cannot take it."""
 
     def run(
-        self, batching: Batching, run: Callable[[dict[str, Any]], RunResult]
+        self, parts: Sequence[Rows], outputs: list[str] | None, options: RunOptions
     ) -> list[RunResult]:
-        """One result for each piece."""
-        head = self.head
-        if len(self.pieces) == 1 and self.rows == head.rows:
-            return [run(head.call.inputs)]
-        inputs = {name: self._join(name, axis) for name, axis in batching.input_axes.items()}
-        return self._split(run(inputs), batching)
+        """One result for each part, with the outputs that its call asks for."""
 
-    def _join(self, name: str, axis: int | None) -> Any:
-        if axis is None:
-            return self.head.call.inputs[name]
-        parts = [
-            ticket.call.inputs[name]
-            if stop - start == ticket.rows
-            else _rows(ticket.call.inputs[name], axis, start, stop)
-            for ticket, start, stop in self.pieces
-        ]
-        return np.concatenate(parts, axis) if len(parts) > 1 else parts[0]
 
-    def _split(self, result: RunResult, batching: Batching) -> list[RunResult]:
-        axes = batching.output_axes
+def joiners_for(engine: Model) -> list[Joiner]:
+    """The joiners that a model is proved to allow, best first."""
+    return [Concat(engine)] if engine.batching.safe else []
+
+
+class Solo:
+    """Runs each call by itself."""
+
+    def __init__(self, engine: Model) -> None:
+        self._engine = engine
+
+    def classify(self, call: Call) -> Shape:
+        shapes = [(name, getattr(value, "shape", None)) for name, value in call.inputs.items()]
+        return Shape(self, tuple(shapes))
+
+    def run(
+        self, parts: Sequence[Rows], outputs: list[str] | None, options: RunOptions
+    ) -> list[RunResult]:
+        return [self._engine.run(parts[0].call.inputs, outputs=outputs, options=options)]
+
+
+class Concat:
+    """Joins calls of equal shape along the batch axis."""
+
+    def __init__(self, engine: Model) -> None:
+        self._engine, self._batching = engine, engine.batching
+
+    def classify(self, call: Call) -> Shape | None:
+        axes = self._batching.input_axes
+        if len(call.inputs) != len(axes):
+            return None
+        kind, shared, sizes, elements = [], [], set(), 0
+        for name, axis in axes.items():
+            value = call.inputs.get(name)
+            if not isinstance(value, np.ndarray) or (axis is not None and axis >= value.ndim):
+                return None
+            shape = value.shape
+            if axis is None:
+                shared.append(_identity(value))
+            else:
+                sizes.add(shape[axis])
+                elements += value.size
+                shape = shape[:axis] + shape[axis + 1 :]
+            kind.append((value.dtype, shape))
+        # Empty rows cost nothing to send, so there could be billions of pieces.
+        if len(sizes) != 1 or not elements or not self._batching.admits(call.inputs):
+            return None
+        return Shape(self, tuple(kind), (*kind, *shared), sizes.pop(), divisible=True)
+
+    def run(
+        self, parts: Sequence[Rows], outputs: list[str] | None, options: RunOptions
+    ) -> list[RunResult]:
+        call, shape, start, stop = parts[0]
+        if len(parts) == 1 and stop - start == shape.rows:
+            return [self._engine.run(call.inputs, outputs=outputs, options=options)]
+        axes = self._batching.input_axes
+        inputs = {name: _join(parts, name, axis) for name, axis in axes.items()}
+        return self._split(self._engine.run(inputs, outputs=outputs, options=options), parts)
+
+    def _split(self, result: RunResult, parts: Sequence[Rows]) -> list[RunResult]:
+        axes, rows = self._batching.output_axes, sum(part.stop - part.start for part in parts)
         for name, value in result.items():
             shape = (len(value),) if isinstance(value, list) else np.shape(value)
-            if (axis := axes[name]) is not None and shape[axis : axis + 1] != (self.rows,):
-                raise UnevenOutput(f"output {name!r} has shape {list(shape)} for {self.rows} rows")
-        parts = []
+            if (axis := axes[name]) is not None and shape[axis : axis + 1] != (rows,):
+                raise UnevenOutput(f"output {name!r} has shape {list(shape)} for {rows} rows")
+        results = []
         end = 0
-        for ticket, start, stop in self.pieces:
+        for call, _, start, stop in parts:
             begin, end = end, end + stop - start
-            part = RunResult()
+            own = RunResult()
             for name, value in result.items():
-                if name in ticket.call.outputs:
-                    part[name] = _rows(value, axes[name], begin, end)
-            parts.append(part)
-        return parts
+                if name in call.outputs:
+                    own[name] = _rows(value, axes[name], begin, end)
+            results.append(own)
+        return results
 
 
-def next_batch(queue: Sequence[Ticket], max_rows: int, max_requests: int) -> Batch:
-    """The head of a queue, with those behind it that can share its run and fit.
-
-    Only a request that is larger than a batch is cut, into even pieces that run by themselves.
-    """
-    head = queue[0]
-    start, left = head.rows_taken, head.rows - head.rows_taken
-    if not head.divisible or left > max_rows:
-        rows = math.ceil(left / math.ceil(left / max_rows))
-        return Batch([Piece(head, start, start + rows)], rows, head.call.outputs)
-    room = max_rows
-    pieces: list[Piece] = []
-    for ticket in queue:
-        if ticket.divisible and ticket.form == head.form and ticket.shared == head.shared:
-            room -= ticket.rows - ticket.rows_taken
-            if room < 0 or len(pieces) == max_requests:
-                break
-            pieces.append(Piece(ticket, ticket.rows_taken, ticket.rows))
-    return Batch.of(pieces)
-
-
-def answer_of(ticket: Ticket, batching: Batching) -> RunResult:
-    """A finished request's outputs, joined again if it was cut."""
-    if len(ticket.parts) == 1:
-        return ticket.parts[0]
-    parts, axes = [ticket.parts[row] for row in sorted(ticket.parts)], batching.output_axes
+def rejoined(results: Sequence[RunResult], batching: Batching) -> RunResult:
+    """The outputs of a call that was cut, from those of its pieces in order."""
+    axes = batching.output_axes
     return RunResult(
-        {name: _concatenated([part[name] for part in parts], axes[name]) for name in parts[0]}
+        {name: _concatenated([each[name] for each in results], axes[name]) for name in results[0]}
     )
 
 
-def size_of(values: Iterable[Any]) -> int:
-    """Roughly the bytes in some values, which may be arrays, sequences or maps."""
-    total = 0
-    for value in values:
-        if isinstance(value, np.ndarray):
-            # An empty array is still written as one empty list for each of its rows.
-            total += value.nbytes or 3 * math.prod(takewhile(bool, value.shape))
-            total += sum(map(len, value.flat)) if value.dtype == object else 0
-        elif isinstance(value, list):
-            total += size_of(value)
-        elif isinstance(value, dict):
-            total += 16 * len(value)
-    return total
+def _join(parts: Sequence[Rows], name: str, axis: int | None) -> Any:
+    if axis is None:
+        return parts[0].call.inputs[name]
+    arrays = [
+        call.inputs[name]
+        if stop - start == shape.rows
+        else _rows(call.inputs[name], axis, start, stop)
+        for call, shape, start, stop in parts
+    ]
+    return np.concatenate(arrays, axis) if len(arrays) > 1 else arrays[0]
 
 
 def _rows(value: Any, axis: int | None, start: int, stop: int) -> Any:
@@ -149,3 +160,10 @@ def _concatenated(values: list[Any], axis: int | None) -> Any:
     if isinstance(values[0], list):
         return [row for value in values for row in value]
     return np.concatenate(values, axis)
+
+
+def _identity(array: np.ndarray[Any, Any]) -> Hashable:
+    """A token that is equal only for equal arrays. Large ones cost too much to compare."""
+    if array.nbytes > _MAX_COMPARED_BYTES:
+        return object()
+    return tuple(array.flat) if array.dtype == object else array.tobytes()

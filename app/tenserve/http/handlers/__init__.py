@@ -1,0 +1,1 @@
+"""The functions behind the routes. Each decodes, calls the service, and encodes."""

@@ -1,0 +1,56 @@
+"""What a request's parameters ask of the service."""
+
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+from tenserve.errors import InvalidRequest
+from tenserve.serving.calls import Answer, Call
+from tenserve.serving.request import Request
+from tenserve.wire.messages import RequestParameters, TensorParameters
+
+NO_PARAMETERS = RequestParameters()
+PLAIN_TENSOR = TensorParameters()
+
+
+def apply_parameters(request: Request, parameters: RequestParameters | None) -> RequestParameters:
+    """Give a request its priority and its deadline. Do it first, so that decoding is timed."""
+    if parameters is None:
+        return NO_PARAMETERS
+    if parameters.sequence_id:
+        raise InvalidRequest("the sequence extension is not supported; send the state as an input")
+    if parameters.priority:
+        request.priority = parameters.priority
+    if parameters.timeout:
+        request.set_timeout(parameters.timeout / 1e6)
+    return parameters
+
+
+def tensor_parameters(parameters: TensorParameters | None) -> TensorParameters:
+    if parameters is None:
+        return PLAIN_TENSOR
+    if parameters.shared_memory_region is not None:
+        raise InvalidRequest("the shared memory extensions are not supported; send the data itself")
+    return parameters
+
+
+def reports_of(call: Call, answer: Answer) -> dict[str, Any]:
+    """The reports that a call asked for, in JSON's types."""
+    reports: dict[str, Any] = {}
+    if call.profile:
+        nodes = [asdict(step) for step in answer.values.profile or ()]
+        reports["profile"] = {"seconds": answer.seconds, "nodes": nodes}
+    if call.trace_nan:
+        reports["first_nan"] = answer.values.first_nan and asdict(answer.values.first_nan)
+    return reports
+
+
+def control_version(parameters: Mapping[str, Any]) -> str | None:
+    """The one version that a load or an unload names, if any. A model sent along is refused."""
+    for key in parameters:
+        if key == "config" or key.startswith("file:"):
+            raise InvalidRequest(
+                f"the parameter {key!r:.80} is not supported; put the files in the repository"
+            )
+    version = parameters.get("version")
+    return None if version in (None, "") else str(version)

@@ -1,0 +1,113 @@
+"""The memory that requests may hold between them: bodies, inputs, outputs and unsent replies."""
+
+import math
+import threading
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from tenserve.errors import Overloaded, TooLarge
+
+# A request may take this much of what the others leave, so a smaller one always finds room.
+_SHARE_OF_FREE = 0.75
+# No request is charged more than this much of the budget. One that holds more, as the limits on
+# bodies and outputs allow, so leaves room for small requests but not for a second like itself.
+_LARGEST_CHARGE = 0.5
+
+
+class Budget:
+    """A number of bytes that requests reserve from before they allocate. It is thread-safe."""
+
+    def __init__(self, limit: int) -> None:
+        self.limit = limit
+        self.held = 0
+        self._charged = 0
+        self._largest_charge = int(limit * _LARGEST_CHARGE)
+        self._lock = threading.Lock()
+
+    def resize(self, hold: "Hold", change: int, *, force: bool = False) -> bool:
+        """Grow or shrink a hold, and say whether there was room."""
+        with self._lock:
+            if hold.closed:
+                return False
+            size = max(hold.size + change, 0)
+            charge = min(size, self._largest_charge)
+            others = self._charged - hold.charge
+            if (
+                charge > hold.charge
+                and charge > _SHARE_OF_FREE * (self.limit - others)
+                and not force
+            ):
+                return False
+            self.held += size - hold.size
+            self._charged = others + charge
+            hold.size, hold.charge = size, charge
+            return True
+
+    def close(self, hold: "Hold") -> None:
+        with self._lock:
+            self.held -= hold.size
+            self._charged -= hold.charge
+            hold.size, hold.charge, hold.closed = 0, 0, True
+
+
+class Hold:
+    """One request's part of a budget."""
+
+    __slots__ = ("_decoded", "budget", "charge", "closed", "size")
+
+    def __init__(self, budget: Budget) -> None:
+        self.budget = budget
+        self.size = self.charge = self._decoded = 0
+        self.closed = False
+
+    def try_reserve(self, size: int) -> bool:
+        return self.budget.resize(self, size)
+
+    def reserve(self, size: int) -> None:
+        """Take room for bytes that are about to be allocated, or raise `Overloaded`."""
+        if not self.budget.resize(self, size):
+            raise no_room()
+
+    def reserve_decoded(self, size: int) -> None:
+        """Reserve for what a body turns into. No setting bounds that but the budget itself."""
+        if (total := self._decoded + size) > self.budget.limit:
+            raise TooLarge(
+                f"the request takes at least {total} bytes once it is decoded, and "
+                f"--max-pending-bytes is {self.budget.limit}; send less at once"
+            )
+        self.reserve(size)
+        self._decoded = total
+
+    def count(self, size: int) -> None:
+        """Add bytes that already exist, whether or not there is room for them."""
+        self.budget.resize(self, size, force=True)
+
+    def release(self, size: int) -> None:
+        self._decoded = max(self._decoded - size, 0)
+        self.budget.resize(self, -size)
+
+    def close(self) -> None:
+        """Give everything back. A thread that is still at work can reserve no more."""
+        self.budget.close(self)
+
+
+def no_room() -> Overloaded:
+    return Overloaded("the server is overloaded: too many bytes are in progress")
+
+
+def size_of(values: Iterable[Any]) -> int:
+    """Roughly the bytes in some values, which may be arrays, sequences or maps."""
+    total = 0
+    for value in values:
+        if isinstance(value, np.ndarray):
+            # An empty array is still written as one empty list for each of its rows.
+            total += value.nbytes or 3 * math.prod(takewhile(bool, value.shape))
+            total += sum(map(len, value.flat)) if value.dtype == object else 0
+        elif isinstance(value, list):
+            total += size_of(value)
+        elif isinstance(value, dict):
+            total += 16 * len(value)
+    return total

@@ -1,0 +1,149 @@
+"""Turns a model's files into a model that is ready to serve. It runs off the event loop."""
+
+import hashlib
+import logging
+import math
+import runpy
+from collections.abc import Callable, Hashable, Mapping
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from tenserve.errors import InvalidRequest, SetupError
+from tenserve.serving.budget import size_of
+from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.config import read_config
+from tenserve.serving.repository.discovery import Fingerprint, Listing
+from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.statistics import Statistics
+from tenserve.settings import Settings
+from tenserve.wire.documents import read_json
+from tenserve.wire.messages import PredictRequest
+from tenserve.wire.values import read_inputs
+from tenserve_engine import (
+    EngineError,
+    RunCancelled,
+    RunOptions,
+    ValueSpec,
+    available_threads,
+    load,
+)
+
+_log = logging.getLogger(__name__)
+
+_WARM_UP_SECONDS = 10
+_WARM_UP_BYTES = 64 * 2**20
+
+
+class Loader:
+    def __init__(self, settings: Settings) -> None:
+        """Raises `SetupError` if the module of custom operators cannot be used."""
+        self._settings = settings
+        self._threads = settings.threads or available_threads()
+        self._custom_ops = _custom_ops(settings.custom_ops) if settings.custom_ops else None
+
+    def build(
+        self, file: ModelFile, fingerprint: Hashable, statistics: Statistics, *, is_alone: bool
+    ) -> ServedModel:
+        """Load and warm a model. Unless it `is_alone`, others' requests keep all but one thread."""
+        settings = self._settings
+        config = read_config(file, settings)
+        engine = load(
+            file.path,
+            threads=settings.threads,
+            kernels=None if settings.kernels else False,
+            cache_dir=settings.cache_dir,
+            allowed_ops=settings.allowed_ops or None,
+            custom_ops=self._custom_ops,
+            snapshot=settings.snapshot,
+        )
+        try:
+            if (current := Listing().fingerprint(file)) != fingerprint:
+                raise SetupError(f"{file.path} changed while it was being read")
+            model = ServedModel(
+                file, engine, config, statistics, threads=self._threads, revision=_revision(current)
+            )
+            _check_labels(model)
+            engine.prepare()
+            if problem := _warm_up(model, None if is_alone else 1):
+                if settings.strict_readiness:
+                    raise SetupError(problem)
+                model.warnings.append(problem)
+        except BaseException:
+            engine.close()
+            raise
+        for warning in model.warnings:
+            _log.warning("%s version %d: %s", file.name, file.version, warning)
+        return model
+
+
+def _revision(fingerprint: Fingerprint) -> str:
+    """A digest of the files' names, sizes and times, which replicas of one volume agree on."""
+    marks = sorted((Path(path).name, size, modified) for path, size, modified, *_ in fingerprint)
+    return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
+
+
+def _check_labels(model: ServedModel) -> None:
+    """Warn of labels that do not match their output's classes. Too many cannot be right."""
+    labels = model.config.labels
+    for name, given in list(labels.items()):
+        if name not in model.outputs:
+            raise SetupError(
+                f"labels are given for {name!r}, but the outputs are {[*model.outputs]}"
+            )
+        counts = _class_counts(model.outputs[name])
+        if counts and len(given) not in counts:
+            problem = f"output {name!r} has {counts[0]} classes but {len(given)} labels"
+            if len(given) > counts[0]:
+                del labels[name]
+                problem += f", so they are not used; is {given[0]!r:.60} a header?"
+            model.warnings.append(problem)
+
+
+def _class_counts(output: ValueSpec) -> list[int]:
+    """The sizes that an output's classes may number, likeliest first; none if it cannot tell."""
+    shape = output.shape or ()
+    sizes = shape[1:] or shape
+    if output.dtype is None or output.dtype.kind not in "fV" or not sizes:
+        return []
+    known = [size for size in sizes if isinstance(size, int) and size > 1]
+    if not isinstance(sizes[-1], int) or not known:
+        return []
+    return [known[-1], *known, math.prod(known)]
+
+
+def _warm_up(model: ServedModel, threads: int | None) -> str | None:
+    """Run the model once, and return what went wrong."""
+    config, request = model.config, model.config.warmup
+    if not request:
+        return None
+    is_made_up = not isinstance(request, Path)
+    is_hurried = is_made_up and config.run_timeout > _WARM_UP_SECONDS
+    timeout = _WARM_UP_SECONDS if is_hurried else config.run_timeout
+    options = RunOptions(threads=threads, timeout=timeout, memory_limit=config.max_run_memory)
+    try:
+        if isinstance(request, Path):
+            body = read_json(request.read_bytes(), PredictRequest)
+            model.engine.run(read_inputs(model.settable_inputs, body.inputs), options=options)
+        elif size_of((inputs := model.engine.example_inputs()).values()) <= _WARM_UP_BYTES:
+            model.engine.run(inputs, options=options)
+    except (EngineError, InvalidRequest, OSError) as error:
+        if is_hurried and isinstance(error, RunCancelled):
+            return None
+        if is_made_up:
+            remedy = "if the model is sound, name a real request as `warmup` in its TOML file"
+            return f"its warm-up on made-up inputs failed: {error}; {remedy}"
+        return f"its warm-up on {request} failed: {error}"
+    return None
+
+
+def _custom_ops(module: str) -> Mapping[str, Callable[..., Any]]:
+    """The `CUSTOM_OPS` of a module, which is given by its name or as a `.py` file."""
+    try:
+        names = runpy.run_path(module) if module.endswith(".py") else vars(import_module(module))
+    except Exception as error:
+        raise SetupError(f"cannot import the custom operators in {module!r}: {error!r}") from None
+    operators = names.get("CUSTOM_OPS")
+    if not isinstance(operators, Mapping) or not all(map(callable, operators.values())):
+        raise SetupError(f"{module!r} must define CUSTOM_OPS, a dict of functions by operator name")
+    return operators

@@ -1,0 +1,236 @@
+"""One request for a model, from its admission to its answer."""
+
+import asyncio
+import math
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from types import TracebackType
+from typing import Any, NamedTuple, Self, TypeVar
+
+from tenserve.errors import (
+    CallerGone,
+    DeadlineExceeded,
+    InvalidRequest,
+    ServiceError,
+    as_service_error,
+)
+from tenserve.serving.access import Access, Permission
+from tenserve.serving.calls import Answer, Call, Caller
+from tenserve.serving.model import ServedModel
+from tenserve.serving.repository.repository import Repository
+from tenserve.serving.scheduling.batches import RowTicket
+from tenserve.serving.scheduling.compute_lane import Computation
+from tenserve.serving.scheduling.dispatcher import Dispatcher
+from tenserve.serving.scheduling.joining import rejoined
+from tenserve.serving.scheduling.lane import Lane, Ticket
+from tenserve.serving.statistics import Usage
+from tenserve.wire.values import list_names
+from tenserve_engine import InputError
+
+T = TypeVar("T")
+
+DEFAULT_PRIORITY = 5
+_QUICKLY_JOINED_BYTES = 2**20
+
+
+class Core(NamedTuple):
+    """The parts of the service that every request uses."""
+
+    repository: Repository
+    dispatcher: Dispatcher
+    access: Access
+    in_flight: set["Request"]
+
+
+class Request:
+    """A context in which a caller uses one model, under all of the service's limits.
+
+    Entering it leases the model and passes admission. Leaving it counts the outcome.
+    """
+
+    __slots__ = (
+        *("_address", "_awaited", "_core", "_error", "_hang_up", "_timer"),
+        *("caller", "deadline", "model", "priority", "usage"),
+    )
+    model: ServedModel
+
+    def __init__(self, core: Core, name: str, version: str | None, caller: Caller) -> None:
+        self._core, self._address, self.caller = core, (name, version), caller
+        self.priority = DEFAULT_PRIORITY
+        """Lower is sooner."""
+        self.deadline = math.inf
+        self.usage = Usage()
+        self._awaited: set[Ticket] = set()
+        self._error: ServiceError | None = None
+        self._hang_up: asyncio.Future[None] | None = None
+        self._timer: asyncio.TimerHandle | None = None
+
+    async def __aenter__(self) -> Self:
+        self.model = model = await self._core.repository.lease(*self._address)
+        self._core.in_flight.add(self)
+        try:
+            self._admit(model.waiting)
+        except ServiceError as error:
+            self._end(error)
+            raise
+        return self
+
+    async def __aexit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._end(error)
+
+    def set_timeout(self, seconds: float) -> None:
+        """Give the request up so long after it arrived. Any thread may call this."""
+        self.deadline = min(self.deadline, self.caller.arrived + seconds)
+
+    def check(self) -> None:
+        """Raise if the request has been given up. Any thread may call this."""
+        if self._error:
+            raise self._error
+        if self.deadline < math.inf and time.monotonic() >= self.deadline:
+            raise _timed_out()
+
+    def reserve(self, size: int) -> None:
+        """Check the request, and take room for bytes that it will allocate, from any thread."""
+        self.check()
+        if size:
+            self.caller.hold.reserve_decoded(size)
+
+    def release(self, size: int) -> None:
+        """Give back room that was reserved, or that an answer held."""
+        self.caller.hold.release(size)
+
+    def abort(self, error: ServiceError) -> None:
+        """Give the request up: its waits end with this error, and its work is dropped."""
+        self._error = self._error or error
+        for ticket in self._awaited:
+            ticket.settle(self._error)
+
+    async def compute(self, function: Callable[..., T], *arguments: Any, quick: bool = False) -> T:
+        """Call a function on one of the service's threads or, if it is `quick`, at once."""
+        if quick:
+            return function(*arguments)
+        computation = Computation(partial(function, *arguments))
+        await self.wait(self.model.computations, [computation])
+        return computation.result
+
+    async def infer(self, call: Call) -> Answer:
+        return (await self.infer_all([call]))[0]
+
+    async def infer_all(self, calls: Sequence[Call]) -> list[Answer]:
+        """Queue some calls together, and return their answers. One that fails fails them all."""
+        model, usage = self.model, self.usage
+        for call in calls:
+            call.outputs = call.outputs or model.output_names
+            if not call.outputs <= model.output_names:
+                await self._check_inner_values(call)
+            elif not call.inputs.keys() >= model.required_inputs:
+                raise _missing_inputs(model, call)
+        now = time.monotonic()
+        if not usage.first_queued:
+            # The queue may have filled while the body was read.
+            self._admit(len(model.rows))
+            usage.first_queued = now
+        tickets = [model.rows.ticket(call, self.caller.hold, self.priority, now) for call in calls]
+        await self.wait(model.rows, tickets)
+        answers = []
+        for ticket in tickets:
+            usage.rows += ticket.shape.rows
+            if len(ticket.results) > 1:
+                await self._rejoin(ticket)
+            answers.append(Answer(ticket.results[0], ticket.reserved, ticket.computed))
+        if tickets:
+            usage.seconds_queued += tickets[0].started - now
+            usage.seconds_computed += tickets[0].computed
+        usage.last_answered = time.monotonic()
+        return answers
+
+    async def wait(self, lane: Lane, tickets: Sequence[Ticket]) -> None:
+        """Queue tickets in a lane until all are answered, one fails, or the request is given up."""
+        self.check()
+        for ticket in tickets:
+            lane.offer(ticket)
+        self._awaited.update(tickets)
+        self._core.dispatcher.wake(lane)
+        try:
+            # The dispatch that is now due comes first, and answers a quick call outright.
+            await asyncio.sleep(0)
+            for ticket in tickets:
+                if not ticket.settled.done():
+                    self._watch()
+                    await ticket.settled
+                if ticket.error:
+                    raise ticket.error
+        except BaseException:
+            for ticket in tickets:
+                ticket.settle()
+                # The error's traceback leads back here, and a cycle would keep the data alive.
+                ticket.error = None
+                lane.withdraw(ticket)
+            self._core.dispatcher.wake(lane)
+            raise
+        finally:
+            self._awaited.difference_update(tickets)
+
+    def _admit(self, waiting: int) -> None:
+        if waiting:
+            self.model.rows.admission.check(waiting, time.monotonic())
+
+    def _watch(self) -> None:
+        """Abort at a hang-up or at the deadline. A request that never waits is spared the cost."""
+        if self._hang_up is None:
+            self._hang_up = self.caller.hang_up()
+            self._hang_up.add_done_callback(self._on_hang_up)
+        if self._timer is None and self.deadline < math.inf:
+            delay = self.deadline - time.monotonic()
+            self._timer = asyncio.get_running_loop().call_later(delay, self.abort, _timed_out())
+
+    def _on_hang_up(self, _: object) -> None:
+        self.abort(CallerGone("the caller hung up"))
+
+    def _end(self, error: BaseException | None) -> None:
+        self._core.in_flight.discard(self)
+        self.model.release()
+        if self._hang_up:
+            self._hang_up.remove_done_callback(self._on_hang_up)
+        if self._timer:
+            self._timer.cancel()
+        statistics, arrived, now = self.model.statistics, self.caller.arrived, time.monotonic()
+        if error is None:
+            statistics.count_success(self.usage, arrived, now)
+        elif isinstance(error, Exception):
+            statistics.count_failure(as_service_error(error).reason, now - arrived)
+        else:
+            statistics.count_failure(CallerGone.reason, now - arrived)
+
+    async def _check_inner_values(self, call: Call) -> None:
+        """Only an admin may ask for values other than outputs. The engine checks their inputs."""
+        engine, inner = self.model.engine, sorted(call.outputs - self.model.output_names)
+        try:
+            await self.compute(lambda: [engine.spec(name) for name in inner])
+        except InputError as error:
+            outputs = list_names(engine.outputs)
+            raise InvalidRequest(f"{error!s:.500} (the outputs are {outputs})") from None
+        action = "asking for weights or intermediate values"
+        self._core.access.require(self.caller, Permission.ADMIN, action)
+
+    async def _rejoin(self, ticket: RowTicket) -> None:
+        results = [ticket.results[row] for row in sorted(ticket.results)]
+        quick = ticket.output_bytes <= _QUICKLY_JOINED_BYTES
+        whole = await self.compute(rejoined, results, self.model.engine.batching, quick=quick)
+        ticket.results = {0: whole}
+
+
+def _missing_inputs(model: ServedModel, call: Call) -> InvalidRequest:
+    missing = [spec for spec in model.inputs if spec.name in model.required_inputs - {*call.inputs}]
+    needed = ", ".join(f"{spec.name!r} ({spec})" for spec in missing)
+    return InvalidRequest(f"missing input {needed}; got {list(call.inputs)}")
+
+
+def _timed_out() -> DeadlineExceeded:
+    return DeadlineExceeded("the request's timeout expired before it was answered")
