@@ -22,7 +22,7 @@ def generator_for(runner: Runner, context: int | None, cache_bytes: int) -> Gene
     graph, operators = runner.source.graph, runner.operators
     ports = Ports.of(graph, operators)
     try:
-        graphs = step_graphs(graph, ports, operators, context, cache_bytes)
+        graphs = step_graphs(graph, ports, operators, runner.options.cache, context, cache_bytes)
     except Unrecognised as cause:
         # A masked language model has the same inputs and outputs as a decoder with no cache.
         if not ports.gives_cache:

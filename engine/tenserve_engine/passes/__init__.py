@@ -13,6 +13,7 @@ from tenserve_engine.passes import (
     attention,
     bags,
     formulas,
+    narrow_constants,
     normalization,
     precision,
     products,
@@ -29,6 +30,7 @@ from tenserve_engine.storage.cache import Cache
 
 def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     """Rewrite the graph in place, leaving every value with its inferred type."""
+    keep_narrow(graph, operators, cache)
     folding = Folding()
     simplifier = partial(simplifications, operators=operators, folding=folding)
     simplify = partial(_sweep, graph, operators, simplifier, infers=True)
@@ -56,6 +58,12 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
     _apply(formulas.EPILOGUES, graph, operators)
+
+
+def keep_narrow(graph: Graph, operators: Registry, cache: Cache) -> None:
+    """Keep large constants from being widened whole. It must come before any folding."""
+    if not operators.replaces_built_ins:
+        _apply(narrow_constants.rules(graph, cache), graph, operators)
 
 
 def canonicalize(graph: Graph, operators: Registry) -> None:

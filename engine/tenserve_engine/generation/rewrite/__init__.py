@@ -32,6 +32,7 @@ from tenserve_engine.ops import Registry
 from tenserve_engine.ops.fused.cached_attention import PAGE_TOKENS
 from tenserve_engine.passes.attention import RULES as ATTENTION_FUSION
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule
+from tenserve_engine.storage.cache import Cache
 
 __all__ = ["StepGraphs", "Unrecognised", "step_graphs"]
 
@@ -51,7 +52,7 @@ class StepGraphs(NamedTuple):
 
 
 def step_graphs(
-    graph: Graph, ports: Ports, operators: Registry, context: int, cache_bytes: int
+    graph: Graph, ports: Ports, operators: Registry, cache: Cache, context: int, cache_bytes: int
 ) -> StepGraphs:
     """Raises `Unrecognised`, with the reason, for a decoder that cannot be rewritten."""
     if operators.replaces_built_ins:
@@ -59,6 +60,7 @@ def step_graphs(
 
     def rewritten(has_past: bool) -> StepGraphs:
         one = _for_one_sequence(graph, ports, has_past)
+        passes.keep_narrow(one.graph, operators, cache)
         longest = context if has_past else min(context, _LONGEST_WITHOUT_PAST)
         lengths = Lengths(one.extent, one.feeds, operators, longest)
         assumptions = Assumptions([one.extent])
