@@ -1,9 +1,10 @@
-"""Ten times a server's capacity, with hang-ups and 200 MB bodies mixed in.
+"""Ten times a server's capacity, with hang-ups, huge bodies and slow readers mixed in.
 
     python -m benchmarks.serving.overload [--seconds 60] [--factor 10]
 
 It exits with 1 unless every request got a right answer or a clear refusal, liveness stayed within
-250 ms at the 99th percentile, memory levelled off, and latency recovered within 2 s.
+250 ms at the 99th percentile, private memory stayed within its limits, latency recovered within
+2 s, and a quick model beside a slow one took at most four times as long as alone.
 """
 
 import argparse
@@ -14,14 +15,18 @@ import random
 import re
 import resource
 import statistics
+import tempfile
+import threading
 import time
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from multiprocessing import get_context
+from pathlib import Path
 
 import httpx
 import numpy as np
 
+from benchmarks.serving import costly
 from benchmarks.serving.processes import HOST, Running, tenserve
 from benchmarks.zoo.catalog import model_folder, read_cases
 from tenserve import Client
@@ -124,12 +129,12 @@ def _request(inputs: dict[str, np.ndarray]) -> bytes:
 
 
 def probe(server: Running, seconds: float) -> list[tuple[float, float]]:
-    """Liveness latency and resident memory, 20 times a second. It has a process of its own."""
+    """Liveness latency and private memory, 20 times a second. It has a process of its own."""
     samples, end = [], time.monotonic() + seconds
     with httpx.Client(base_url=server.url, timeout=60, trust_env=False) as client:
         while (started := time.monotonic()) < end:
             client.get("/v2/health/live").raise_for_status()
-            samples.append((time.monotonic() - started, server.resident_mib()))
+            samples.append((time.monotonic() - started, server.private_mib()))
             time.sleep(0.05)
     return samples
 
@@ -139,10 +144,13 @@ async def measure(server: Running, seconds: float, factor: float) -> bool:
     capacity = await traffic.capacity(5)
     normal = statistics.median([await traffic.ask() for _ in range(20)])
     traffic.outcomes.clear()
+    idle, heavy = server.private_mib(), costly.CostlyRequests(server.port)
     with ProcessPoolExecutor(1, get_context("spawn")) as pool:
         pool.submit(probe, server, 0).result()
         probes = pool.submit(probe, server, seconds)
+        heavy_requests = asyncio.create_task(heavy.send_all())
         tasks = await traffic.flood(capacity * factor, seconds)
+        await heavy_requests
         ended, finished = time.monotonic(), []
         outstanding = asyncio.gather(*tasks, return_exceptions=True)
         outstanding.add_done_callback(lambda _: finished.append(time.monotonic() - ended))
@@ -153,11 +161,14 @@ async def measure(server: Running, seconds: float, factor: float) -> bool:
         latencies, memory = np.array(await asyncio.to_thread(probes.result)).T
     traffic.outcomes.update(type(r).__name__.upper() for r in results if isinstance(r, Exception))
     peaks = [round(part.max()) for part in np.array_split(memory, 4)]
+    allowed = round(idle + (2 * costly.BUDGET + costly.RUN_LIMIT) / costly.MIB)
     liveness = np.percentile(latencies, 99)
     checks = {
         f"outcomes: {dict(traffic.outcomes)}": not any(map(str.isupper, traffic.outcomes)),
         f"liveness at the 99th percentile: {liveness * 1000:.0f} ms": liveness <= 0.25,
-        f"peak MiB in each quarter: {peaks}": peaks[3] <= 1.15 * max(peaks[:2]),
+        f"costly requests: {dict(heavy.statuses)}": heavy.statuses.keys() <= {200, 413, 503},
+        f"private MiB: {idle:.0f} idle, by quarter {peaks}, {allowed} allowed": max(peaks)
+        <= allowed,
         f"latency back to about {normal * 1000:.0f} ms after {recovery:.2f} s": recovery <= 2,
     }
     print(f"MiniLM at 128 tokens: capacity {capacity:.0f}/s, {factor:g} times it for {seconds:g} s")
@@ -167,6 +178,39 @@ async def measure(server: Running, seconds: float, factor: float) -> bool:
     return all(checks.values())
 
 
+def beside_a_slow_model(server: Running) -> bool:
+    """MiniLM at 16 tokens, alone and while a second copy runs 64 rows of 512 again and again."""
+    base = read_cases(model_folder("minilm-fp32"))["inputs-s128"]
+    short = {name: x[:, :16] for name, x in base.items()}
+    long = {name: np.tile(x, (64, 4)) for name, x in base.items()}
+    done = threading.Event()
+
+    def median() -> float:
+        times = []
+        for _ in range(100):
+            started = time.monotonic()
+            client.infer("model", short)
+            times.append(time.monotonic() - started)
+            time.sleep(0.01)
+        return statistics.median(times) * 1000
+
+    def keep_busy() -> None:
+        while not done.is_set():
+            client.infer("slow", long)
+
+    with Client(server.url, trust_env=False) as client, ThreadPoolExecutor(1) as pool:
+        alone, slow = median(), pool.submit(keep_busy)
+        time.sleep(0.5)
+        beside = median()
+        done.set()
+        slow.result()
+    passed = beside <= 4 * alone
+    print(
+        "ok  " if passed else "FAIL", f"{alone:.1f} ms alone, {beside:.1f} ms beside a slow model"
+    )
+    return passed
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=60)
@@ -174,8 +218,17 @@ def main() -> None:
     options = parser.parse_args()
     most_files = min(resource.getrlimit(resource.RLIMIT_NOFILE)[1], 2**16)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    with tenserve(f"model={model_folder('minilm-fp32') / 'model.onnx'}") as server:
-        passed = asyncio.run(measure(server, options.seconds, options.factor))
+    with tempfile.TemporaryDirectory() as temporary:
+        folder, minilm = (
+            costly.write_models(Path(temporary)),
+            model_folder("minilm-fp32") / "model.onnx",
+        )
+        # Each of its requests is one long run.
+        (folder / "slow.onnx").symlink_to(minilm)
+        (folder / "slow.toml").write_text('batching = false\nmax_run_memory = "4GiB"')
+        with tenserve(f"model={minilm}", folder, *costly.FLAGS) as server:
+            passed = asyncio.run(measure(server, options.seconds, options.factor))
+            passed &= beside_a_slow_model(server)
     raise SystemExit(not passed)
 
 

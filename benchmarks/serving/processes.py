@@ -39,6 +39,11 @@ class Running:
         pages = int(Path(f"/proc/{self.pid}/statm").read_text().split()[1])
         return pages * os.sysconf("SC_PAGE_SIZE") / 2**20
 
+    def private_mib(self) -> float:
+        """Resident memory that no file backs."""
+        status = Path(f"/proc/{self.pid}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) / 2**10
+
     def count(self, what: str) -> int:
         """Of `maps`, `task` or `fd`."""
         path = Path(f"/proc/{self.pid}/{what}")
