@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tenserve.client import Client
+    from tenserve.client import AsyncClient, Client
     from tenserve.errors import (
         AccessDenied,
         DeadlineExceeded,
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AccessDenied",
+    "AsyncClient",
     "Client",
     "DeadlineExceeded",
     "InvalidRequest",
@@ -28,7 +29,12 @@ __all__ = [
     "create_app",
 ]
 
-_HOMES = {"Client": "client", "Settings": "settings", "create_app": "http.app"}
+_HOMES = {
+    "AsyncClient": "client",
+    "Client": "client",
+    "Settings": "settings",
+    "create_app": "http.app",
+}
 
 
 def __getattr__(name: str) -> Any:

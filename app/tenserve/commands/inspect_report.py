@@ -8,8 +8,15 @@ from urllib.parse import quote, urlencode
 
 import numpy as np
 
+from tenserve.commands.inspect_task import (
+    NO_TASK,
+    post_json,
+    records_curl,
+    task_curl,
+    task_facts,
+    task_rows,
+)
 from tenserve.commands.terminal import (
-    ascii_json,
     print_heading,
     print_line,
     print_table,
@@ -36,10 +43,17 @@ def build_report(file: ModelFile, *, dims: Mapping[str, int], with_nodes: bool) 
             "problem": description.problem,
             "unsupported_operators": description.unsupported_operators,
         }
-    report = _facts(file, model) | {
+    report: dict[str, Any] = _facts(file, model) | {
         "batching": {"safe": model.batching.safe, "reason": model.batching.reason},
-        "curl": _curl(file.name, model, dims),
+        **task_facts(file, model),
     }
+    url = f"{_SERVER}/v2/models/{quote(file.name, safe='')}"
+    if task := report["task"]:
+        report["curl"], *report["more_curl"] = task_curl(task["name"], file.name, _SERVER, url)
+    else:
+        report["curl"] = _tensor_curl(url, model, dims)
+        if report["columns"]:
+            report["more_curl"] = records_curl(report["columns"], model, url)
     return report | ({"nodes": [node.to_json() for node in model.nodes]} if with_nodes else {})
 
 
@@ -53,18 +67,19 @@ def _facts(file: ModelFile, model: Model | Description) -> dict[str, Any]:
         "batching": None,
         "problem": None,
         "unsupported_operators": [],
+        **NO_TASK,
         "curl": None,
+        "more_curl": [],
     }
 
 
-def _curl(name: str, model: Model, dims: Mapping[str, int]) -> str | None:
+def _tensor_curl(url: str, model: Model, dims: Mapping[str, int]) -> str | None:
     """A small request is spelled out. For a large one, the server supplies its own example."""
-    url = f"{_SERVER}/v2/models/{quote(name, safe='')}"
     post = f"curl {url}/predict -H 'Content-Type: application/json'"
     try:
         inputs = model.example_inputs(dims)
         if sum(np.size(value) for value in inputs.values()) <= _MAX_INLINE_ELEMENTS:
-            return f"{post} -d {shlex.quote(ascii_json({'inputs': inputs}))}"
+            return post_json(f"{url}/predict", {"inputs": inputs})
     except (InputError, InvalidRequest):
         if dims:
             raise
@@ -96,10 +111,16 @@ def print_report(report: Mapping[str, Any], argument: str) -> None:
     if batching := report["batching"]:
         print_heading(f"Batching: {'safe' if batching['safe'] else 'off'}")
         print_line(f"  {batching['reason']}")
+    if task := report["task"]:
+        print_table(f"Task: {task['name']}", ((k, _shortened(v)) for k, v in task_rows(task)))
+    elif report["task_problem"]:
+        print_heading("Task: none")
+        print_line(f"  {report['task_problem']}")
     if report["curl"]:
         print_heading("Try it")
         print_line(f"  tenserve serve {shlex.quote(argument)}")
-        print_line(f"  {report['curl']}")
+        for line in (*report["more_curl"], report["curl"]):
+            print_line(f"  {line}")
 
 
 def _file_rows(path: str, metadata: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

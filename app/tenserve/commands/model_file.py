@@ -7,11 +7,15 @@ from tenserve.serving.repository.sources import resolve
 
 
 def locate(argument: str) -> ModelFile:
-    """Of several versions, the newest."""
+    """Of several versions, the newest; of a `model.onnx` and its `model_*` variants, the first."""
     found = discover([resolve(argument)])
     if not found:
         raise CommandError(f"there is no .onnx or .rten file in {argument!r}")
     files = [file for versions in found.values() for file in versions]
+    plain = [file for file in files if file.path.stem == "model"]
+    variants = [file for file in files if file.path.stem.startswith("model_")]
+    if len(plain) == 1 and len(files) == 1 + sum(f.folders == plain[0].folders for f in variants):
+        return plain[0]
     if len(found) > 1:
         examples = " or ".join(str(file.path) for file in files[:2])
         raise CommandError(f"{argument!r} holds {len(files)} models; name one, such as {examples}")

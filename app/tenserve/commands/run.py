@@ -1,5 +1,6 @@
-"""`tenserve run`: run a model on files or on generated inputs, with no server."""
+"""`tenserve run`: run a model on texts, images, records or tensors, with no server."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Annotated
@@ -14,7 +15,8 @@ def run(
     inputs: Annotated[
         list[str] | None,
         typer.Argument(
-            help="Files (.npy, .npz, JSON, or - for stdin), NAME=FILE or NAME=JSON. "
+            help="Texts, files (CSV, images, .txt, .npy, .npz, JSON, or - for stdin), "
+            "NAME=FILE or NAME=JSON. "
             "With none, inputs are generated.",
             show_default=False,
         ),
@@ -25,7 +27,8 @@ def run(
         typer.Option(metavar="NAME", help="Compute this output or intermediate value only."),
     ] = None,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Write outputs to .npz, .npy or .json.")
+        Path | None,
+        typer.Option("--output", "-o", help="Write outputs to .csv, .npz, .npy or .json."),
     ] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
     repeat: Annotated[
@@ -40,25 +43,62 @@ def run(
     kernels: Annotated[
         bool | None, typer.Option(help="Use compiled kernels. By default, for large models.")
     ] = None,
+    column: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="The CSV's column of texts. Give two for pairs."),
+    ] = None,
+    query: Annotated[str | None, typer.Option(help="Rerank the texts for this query.")] = None,
+    prompt_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The prompt to embed the texts with.")
+    ] = None,
+    top_k: Annotated[
+        int | None, typer.Option(min=1, help="Keep this many labels, entities or documents.")
+    ] = None,
+    encoding: Annotated[
+        str | None, typer.Option(help="That of CSV and text files, such as cp1251.")
+    ] = None,
 ) -> None:
-    """Run a model on files or on generated inputs, with no server."""
-    from tenserve.commands import run_files, run_report
+    """Run a model on texts, images, a CSV file, tensors or generated inputs, with no server."""
+    from tenserve.commands import run_files, run_report, run_sources, run_tables, run_tasks
     from tenserve.commands.model_file import locate
     from tenserve.commands.terminal import reporting_errors
-    from tenserve_engine import RunOptions, load
+    from tenserve_engine import RunOptions, available_threads, load
 
     dims = parse_dims(dim)
     if dims and inputs:
         raise typer.BadParameter("it sizes generated inputs, not given ones", param_hint="--dim")
-    if output and output.suffix.lower() not in run_files.WRITERS:
-        raise typer.BadParameter("the name must end in .npz, .npy or .json", param_hint="--output")
+    suffix = output.suffix.lower() if output else None
+    if suffix not in (None, ".csv", *run_files.WRITERS):
+        raise _bad_output("the name must end in .csv, .npz, .npy or .json")
 
     with reporting_errors():
-        loaded = load(locate(model).path, threads=threads, optimize=optimize, kernels=kernels)
-        if inputs:
-            given, asked = run_files.read_arguments(loaded, inputs)
+        file = locate(model)
+        loaded = load(file.path, threads=threads, optimize=optimize, kernels=kernels)
+        stdin = sys.stdin.buffer.read() if any(map(run_files.is_stdin, inputs or ())) else b""
+        sources = [run_sources.identify(loaded, argument, stdin) for argument in inputs or ()]
+        asked = None
+        if any(source.kind != "tensors" for source in sources):
+            choices = run_tasks.Choices(
+                columns=column or (),
+                query=query,
+                prompt_name=prompt_name,
+                top_k=top_k,
+                encoding=encoding,
+                values=value,
+                threads=threads or available_threads(),
+                shares_terminal=output is None and sys.stdout.isatty(),
+            )
+            task = run_tasks.TaskRun(loaded, file, sources, choices)
+            if not (repeat > 1 or profile or trace_nan or (value and not task.is_records)):
+                return run_tables.write_table(task.table(), output, as_json=as_json)
+            given = task.first_inputs()
+        elif sources:
+            arguments = [(source.name, source.data) for source in sources]
+            given, asked = run_files.read_arguments(loaded, arguments, stdin)
         else:
-            given, asked = loaded.example_inputs(dims), None
+            given = loaded.example_inputs(dims)
+        if suffix == ".csv":
+            raise _bad_output("tensors go in a .npz, .npy or .json file")
         wanted = value or asked
 
         is_warm = repeat > 1 or profile
@@ -82,3 +122,8 @@ def run(
             report.print_json(with_outputs=output is None)
         else:
             report.print_tables()
+    return None
+
+
+def _bad_output(problem: str) -> typer.BadParameter:
+    return typer.BadParameter(problem, param_hint="--output")

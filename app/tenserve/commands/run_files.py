@@ -3,10 +3,10 @@
 import io
 import os
 import re
-import sys
 import zipfile
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
@@ -26,32 +26,43 @@ _INLINE_JSON = re.compile(r'\s*([\[{"]|(-?\d[\d.eE+-]*|true|false|null)\s*$)')
 
 
 def read_arguments(
-    model: Model, arguments: Sequence[str]
+    model: Model, arguments: Sequence[tuple[str, bytes | None]], stdin: bytes
 ) -> tuple[dict[str, Any], list[str] | None]:
-    """The inputs that the arguments hold, and the outputs that a request among them asks for."""
-    reader = _Reader(model)
-    for argument in arguments:
-        reader.read(argument)
+    """The inputs that the arguments hold, and the outputs that a request among them asks for.
+
+    Each argument comes with its file's bytes, if those have been read.
+    """
+    reader = _Reader(model, stdin)
+    for argument, data in arguments:
+        reader.read(argument, data)
     return reader.inputs, reader.outputs
 
 
+def is_stdin(argument: str) -> bool:
+    return argument.split("=", 1)[-1] == "-"
+
+
+def looks_like_json(text: str) -> bool:
+    return _INLINE_JSON.match(text) is not None
+
+
 class _Reader:
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, stdin: bytes) -> None:
+        self._model, self._stdin = model, stdin
         self._specs = {spec.name: spec for spec in model.inputs}
         self.inputs: dict[str, Any] = {}
         self.outputs: list[str] | None = None
 
-    def read(self, argument: str) -> None:
+    def read(self, argument: str, data: bytes | None) -> None:
         name, source = None, argument
         if "=" in argument and not _is_file(argument) and not _INLINE_JSON.match(argument):
             name, source = argument.split("=", 1)
         if source == "-":
-            origin, data = "stdin", sys.stdin.buffer.read()
+            origin, data = "stdin", self._stdin
         elif _INLINE_JSON.match(source) and not _is_file(source):
             origin, data = name or "the argument", os.fsencode(source)
         else:
-            origin, data = source, Path(source).read_bytes()
+            origin, data = source, Path(source).read_bytes() if data is None else data
         try:
             is_numpy = data.startswith((np.lib.format.MAGIC_PREFIX, b"PK"))
             values = (self._from_numpy if is_numpy else self._from_json)(data, name, origin)
@@ -87,7 +98,7 @@ class _Reader:
             holds_names = bytes(texts.get("inputs", b"")).startswith(b"{")
             if "inputs" in texts and (holds_names or "inputs" not in self._specs):
                 request = read_json(document, PredictRequest)
-                texts, self.outputs = request.inputs, request.outputs
+                texts, self.outputs = request.inputs or {}, request.outputs
         return read_inputs([self._spec(key) for key in texts], texts)
 
     def _spec(self, name: str) -> ValueSpec:
@@ -122,13 +133,21 @@ def _in_model_type(spec: ValueSpec, array: Array) -> Array:
 
 
 def write_outputs(path: Path, outputs: Mapping[str, Any]) -> None:
-    """A failure leaves what was at `path` as it was."""
+    with replacing(path) as file:
+        WRITERS[path.suffix.lower()](file, outputs)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[IO[bytes]]:
+    """A file to write. A failure leaves what was at `path` as it was."""
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
         with partial.open("wb") as file:
-            WRITERS[path.suffix.lower()](file, outputs)
+            yield file
         partial.replace(path)
     except OSError as error:
+        if error.filename not in (None, str(partial)):
+            raise
         raise CommandError(f"cannot write {path}: {error.strerror}") from None
     finally:
         if partial.exists():

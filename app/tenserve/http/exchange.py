@@ -46,6 +46,8 @@ SLICE = 2**17
 # A reply that is made in parts still gets a Content-Length if it ends within this size.
 _MEASURED_BYTES = 2**20
 _QUICK_BODY = 2**17
+# What Python spends on a number in a list, or on the list itself.
+_ITEM_BYTES = 48
 _REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
 _ID_FORM = secrets.token_hex(4).encode() + b"-%x"
 _ids = itertools.count(1)
@@ -87,6 +89,12 @@ class Exchange:
         """The name and the version of the model in the path."""
         return self.path_parameters["name"], self.path_parameters.get("version")
 
+    @property
+    def media_type(self) -> str:
+        """The body's content type, without its parameters."""
+        given = self.headers.get(b"content-type", b"")
+        return given.partition(b";")[0].strip().lower().decode("latin-1")
+
     def credentials(self) -> Iterator[bytes]:
         scheme, _, token = self.headers.get(b"authorization", b"").partition(b" ")
         bearer = token.strip() if scheme.lower() == b"bearer" else None
@@ -121,13 +129,21 @@ class Exchange:
         body = await self.read_body()
         if optional and (not body or body.isspace()):
             body = b"{}"
+        return await self.parse_message(body, message)
+
+    async def parse_message(self, body: bytes, message: type[T]) -> T:
         depth = self._service.settings.max_json_depth
         if len(body) <= _QUICK_BODY:
             return read_json(body, message, depth)
         # Its strings are copied out of it.
         self.hold.reserve(len(body))
         reserve = self.hold.reserve_decoded
-        return await self._service.compute(lambda: read_json(body, message, depth, reserve))
+
+        def parse() -> T:
+            reserve(_ITEM_BYTES * (body.count(b",") + body.count(b"[")))
+            return read_json(body, message, depth, reserve)
+
+        return await self._service.compute(parse)
 
     async def read_body(self) -> bytes:
         """The whole body, inflated."""

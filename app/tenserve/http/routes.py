@@ -5,8 +5,9 @@ from typing import Any
 
 from tenserve.http import openapi
 from tenserve.http.exchange import Exchange
-from tenserve.http.handlers import inference, metrics, models, server
+from tenserve.http.handlers import inference, metrics, models, server, tasks
 from tenserve.http.router import Route
+from tenserve.protocol import cohere, openai, task_messages
 from tenserve.serving.access import Permission
 from tenserve.serving.service import Service
 from tenserve.wire import messages
@@ -14,6 +15,7 @@ from tenserve.wire import messages
 OPEN, API, ADMIN = Permission.OPEN, Permission.API, Permission.ADMIN
 
 _BINARY = ["application/octet-stream"]
+_IMAGES = ["image/jpeg", "image/png", "image/webp", "multipart/form-data"]
 
 
 async def _document(service: Service, _: Exchange) -> dict[str, Any]:
@@ -25,10 +27,24 @@ async def _document(service: Service, _: Exchange) -> dict[str, Any]:
 ROUTES = [
     Route("POST", "M/predict", API, inference.predict, "inference",
           body=messages.PredictRequest, reply=messages.PredictResponse,
-          example=inference.predict_example),
+          request_media=["text/csv"], example=inference.predict_example),
     Route("POST", "M/infer", API, inference.infer, "inference",
           body=messages.InferRequest, reply=messages.InferResponse,
           request_media=_BINARY, reply_media=_BINARY, example=inference.infer_example),
+
+    Route("POST", "/v1/embeddings", API, tasks.embeddings, "tasks",
+          body=openai.EmbeddingRequest, reply=openai.EmbeddingList, error=openai.error_body,
+          serves=tasks.embeds, example=tasks.example),
+    *(Route("POST", path, API, tasks.rerank, "tasks",
+            body=cohere.RerankRequest, reply=cohere.RerankResponse, error=cohere.error_body,
+            serves=tasks.reranks, example=tasks.example) for path in ("/v1/rerank", "/v2/rerank")),
+    Route("POST", "M/classify", API, tasks.classify, "tasks", query=task_messages.ClassifyQuery,
+          body=task_messages.ClassifyRequest, reply=task_messages.ClassifyResponse,
+          request_media=_IMAGES, serves=tasks.classifies, example=tasks.classify_example),
+    Route("GET", "/v1/models", API, tasks.openai_models, "tasks",
+          error=openai.error_body, serves=tasks.has_task),
+    Route("GET", "/v1/models/{name}", API, tasks.openai_model, "tasks",
+          error=openai.error_body, serves=tasks.has_task),
 
     Route("GET", "/v2/health/live", OPEN, server.live, "health"),
     Route("GET", "/v2/health/ready", OPEN, server.ready, "health"),

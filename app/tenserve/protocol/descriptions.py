@@ -11,6 +11,7 @@ from tenserve.serving.model import ServedModel
 from tenserve.serving.repository.catalog import State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
+from tenserve.tasks.loading import Description
 from tenserve.wire.datatypes import datatype_of
 from tenserve_engine import ValueSpec
 
@@ -47,7 +48,7 @@ class BatchingVerdict(TypedDict):
     enabled: bool
 
 
-class ModelMetadata(TypedDict):
+class ModelMetadata(Description):
     name: str
     versions: list[str]
     version: str
@@ -141,6 +142,7 @@ def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
         if labels := class_labels(model, output["name"]):
             output["labels"] = labels
     verdict = model.engine.batching
+    abilities = model.abilities.describe()
     metadata: ModelMetadata = {
         "name": model.name,
         "versions": versions,
@@ -155,6 +157,9 @@ def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
             "enabled": bool(model.rows.joiners),
         },
         "metadata": model.metadata.to_json(),
+        "task": abilities["task"],
+        "task_problem": abilities["task_problem"],
+        "columns": abilities["columns"],
     }
     if defaults := model.engine.defaults:
         metadata["defaults"] = [_tensor(spec) for spec in defaults]

@@ -19,7 +19,7 @@ def example_inputs(
 ) -> dict[str, Any]:
     if model.file.path.parent == DEMO and not dims:
         request = read_json((DEMO / "request.json").read_bytes(), PredictRequest)
-        return read_inputs(model.inputs, request.inputs)
+        return read_inputs(model.inputs, request.inputs or {})
     _check_size(model, dims, max_bytes)
     inputs = model.engine.example_inputs(dims)
     if size_of(inputs.values()) > max_bytes:

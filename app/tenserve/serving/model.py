@@ -1,6 +1,7 @@
 """One version of a model in service: the engine's model, its configuration and its lanes."""
 
 import asyncio
+import time
 
 from tenserve.serving.repository.config import ModelConfig
 from tenserve.serving.repository.naming import ModelFile
@@ -8,6 +9,7 @@ from tenserve.serving.scheduling.compute_lane import ComputeLane
 from tenserve.serving.scheduling.lane import Lane
 from tenserve.serving.scheduling.row_lane import RowLane
 from tenserve.serving.statistics import Statistics
+from tenserve.tasks.loading import Abilities
 from tenserve_engine import Model
 
 
@@ -18,6 +20,7 @@ class ServedModel:
         self,
         file: ModelFile,
         engine: Model,
+        abilities: Abilities,
         config: ModelConfig,
         statistics: Statistics,
         *,
@@ -30,7 +33,10 @@ class ServedModel:
         self.revision = revision
         """A token that changes when the model's files do."""
         self.engine = engine
+        self.abilities = abilities
         self.config = config
+        self.threads = threads
+        self.loaded_at = time.time()
         self.statistics = statistics
         self.warnings: list[str] = []
         """What is amiss with it, although it serves."""

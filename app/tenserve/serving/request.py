@@ -3,7 +3,8 @@
 import asyncio
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
 from typing import Any, NamedTuple, Self, TypeVar
@@ -104,6 +105,15 @@ class Request:
     def release(self, size: int) -> None:
         """Give back room that was reserved, or that an answer held."""
         self.caller.hold.release(size)
+
+    @contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        """Reserve room for bytes that are needed only within the context."""
+        self.reserve(size)
+        try:
+            yield
+        finally:
+            self.release(size)
 
     def abort(self, error: ServiceError) -> None:
         """Give the request up: its waits end with this error, and its work is dropped."""

@@ -21,6 +21,7 @@ _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NUL
 # What Python's `str` makes of the values that scikit-learn takes as missing.
 _MISSING_CATEGORIES = ("", "nan", "None", "<NA>")
 _TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_WIDE_DIGITS = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
 _PLAIN_TYPES = {int, float, bool, type(None)}
 
 
@@ -108,7 +109,9 @@ class Column:
 
     @cached_property
     def _by_tidied(self) -> dict[str, str]:
-        return {_tidied(category): category for category in sorted(self.categories)}
+        known = {_tidied(category): category for category in sorted(self.categories)}
+        # Spreadsheets save Python's truth values in capitals.
+        return {text.upper(): text for text in ("True", "False") if text in known} | known
 
     @cached_property
     def _missing_text(self) -> str:
@@ -161,7 +164,9 @@ def _readings(text: str) -> dict[Any, Decimal]:
 
 def _bare(cell: str) -> str:
     """Without a currency's sign, and with the minus that accounts write in other ways."""
-    text = "".join(c for c in _tidied(cell) if unicodedata.category(c) != "Sc").strip()
+    text = "".join(
+        c for c in _tidied(cell).translate(_WIDE_DIGITS) if unicodedata.category(c) != "Sc"
+    ).strip()
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1].strip()}"
     return text.replace("−", "-")

@@ -1,6 +1,6 @@
 """Labels for texts, and the relevance of documents to a query."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, ClassVar
 
@@ -26,7 +26,7 @@ class TextClassifier:
 
     def classify(
         self,
-        inputs: Sequence[str | tuple[str, str]],
+        inputs: Iterable[str | tuple[str, str]],
         *,
         top_k: int | None = None,
         truncate: bool | None = None,
@@ -50,7 +50,7 @@ class Reranker(TextClassifier):
     def score(
         self,
         query: str,
-        documents: Sequence[str],
+        documents: Iterable[str],
         *,
         max_tokens_per_doc: int | None = None,
         truncate: bool | None = None,

@@ -27,8 +27,8 @@ class TaskConfig(BaseModel):
     prompts: dict[str, str] = Field(default_factory=dict)
     """Prefixes by name, added to the folder's."""
     default_prompt_name: str | None = None
-    max_image_pixels: int = Field(default=2**26, ge=1)
+    max_image_pixels: int = Field(default=2**26, ge=1, le=2**27)
     columns: list[str] | dict[str, list[str]] = Field(default_factory=dict)
     """The names of the columns of the one input, or of several inputs by name."""
     labels: dict[str, list[str]] = Field(default_factory=dict)
-    """The names of each output's classes."""
+    """The names of each output's classes. The file may give a text file's name instead."""

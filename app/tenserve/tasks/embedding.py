@@ -1,6 +1,6 @@
 """Texts to vectors."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, ClassVar
 
@@ -77,7 +77,7 @@ class Embedder:
 
     def embed(
         self,
-        texts: Sequence[str | list[int]],
+        texts: Iterable[str | list[int]],
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from statistics import fmean
@@ -52,7 +52,7 @@ class EntityTagger:
 
     def classify(
         self,
-        inputs: Sequence[str | tuple[str, str]],
+        inputs: Iterable[str | tuple[str, str]],
         *,
         top_k: int | None = None,
         truncate: bool | None = None,

@@ -2,7 +2,6 @@
 
 import json
 import os
-from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import msgspec
 from tenserve.errors import SetupError
 
 T = TypeVar("T")
+P = TypeVar("P", bound=PurePath)
 
 SIDE_FILES = (
     "config.json",
@@ -31,7 +31,7 @@ SIDE_FILES = (
 """Patterns for every file that a task reads, relative to one of `side_folders`."""
 
 
-def side_folders(model: PurePath) -> list[PurePath]:
+def side_folders(model: P) -> list[P]:
     """The model's folder, and those above it as long as they are versions or named `onnx`."""
     folders = [model.parent]
     while folders[-1].name.isdecimal() or folders[-1].name in ("onnx", "model.onnx"):
@@ -40,19 +40,23 @@ def side_folders(model: PurePath) -> list[PurePath]:
 
 
 def is_side_file(model: PurePath, file: PurePath) -> bool:
+    folders = side_folders(model)
     return any(
-        fnmatchcase(file.relative_to(folder).as_posix(), pattern)
-        for folder in side_folders(model)
-        if file.is_relative_to(folder)
+        file.match(pattern) and file.parents[pattern.count("/")] in folders
         for pattern in SIDE_FILES
     )
+
+
+def side_files_in(folder: Path) -> list[Path]:
+    """The side files that one of `side_folders` has now."""
+    return [path for pattern in SIDE_FILES for path in folder.glob(pattern)]
 
 
 class Folder:
     """Reads one model's side files. Of two with the same name, the nearer to the model counts."""
 
     def __init__(self, model: Path) -> None:
-        self._folders = list(map(Path, side_folders(model)))
+        self._folders = side_folders(model)
         self._documents: dict[str, Any] = {}
 
     def find(self, name: str) -> Path | None:

@@ -3,9 +3,9 @@
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
 
@@ -20,6 +20,9 @@ from tenserve_engine import Model
 
 if TYPE_CHECKING:
     from PIL.Image import Image
+
+Holding: TypeAlias = Callable[[int], AbstractContextManager[object]]
+"""Gives a context in which so many bytes may be used."""
 
 _USUAL_TOP_K = 5
 # Pillow keeps four bytes for a pixel, and turning or converting a picture copies it.
@@ -52,40 +55,37 @@ class ImageClassifier:
             "labels": self._head.labels,
         }
 
-    def measure(self, files: Sequence[bytes]) -> int:
-        """The bytes that decoding the largest takes. Refuses what their headers show to be bad."""
-        images = (self._open(file, index) for index, file in enumerate(files))
-        return max(map(self._most_pixels, images), default=0) * _BYTES_PER_PIXEL
+    def check(self, files: Sequence[bytes]) -> None:
+        """Refuse the first file whose header shows that it cannot be taken."""
+        for index, file in enumerate(files):
+            self._open(file, index)
 
     def classify(
-        self, files: Sequence[bytes], *, top_k: int | None = None
+        self, files: Sequence[bytes], *, top_k: int | None = None, holding: Holding = nullcontext
     ) -> Iterator[Step[list[Scored]]]:
         """The labels of each picture, best first."""
         finish = partial(self._head.best, top_k or _USUAL_TOP_K)
         for index, file in enumerate(files):
-            yield Step({self._input.name: self._pixels(file, index)}, finish)
+            yield Step({self._input.name: self._pixels(file, index, holding)}, finish)
 
-    def _pixels(self, file: bytes, index: int) -> np.ndarray:
-        with _decoding(index):
-            image = _converted(_upright(self._open(file, index)), self._mode)
-        pixels = self._preprocess(image)
+    def _pixels(self, file: bytes, index: int, holding: Holding) -> np.ndarray:
+        image = self._open(file, index)
+        with holding(self._most_pixels(image) * _BYTES_PER_PIXEL):
+            with self._decoding(index):
+                image = _converted(_upright(image), self._mode)
+            pixels = self._preprocess(image)
         if self._channels_last:
             pixels = np.moveaxis(pixels, 0, -1)
         return np.ascontiguousarray(pixels[None], self._input.dtype)
 
     def _open(self, file: bytes, index: int) -> "Image":
-        """Reads the header alone. `Image.open` would apply a limit that the process shares."""
-        from PIL import JpegImagePlugin, PngImagePlugin, WebPImagePlugin
+        """Reads the header alone."""
+        from PIL import Image
 
-        readers: dict[str, Callable[[io.BytesIO], Image]] = {
-            "JPEG": JpegImagePlugin.JpegImageFile,
-            "PNG": PngImagePlugin.PngImageFile,
-            "WebP": WebPImagePlugin.WebPImageFile,
-        }
         if (kind := image_format(file)) is None:
             raise InvalidRequest(f"image {index} is not a JPEG, PNG or WebP file")
-        with _decoding(index):
-            image = readers[kind](io.BytesIO(file))
+        with self._decoding(index):
+            image = Image.open(io.BytesIO(file), formats=[kind])
         if (pixels := self._most_pixels(image)) > self._max_pixels:
             raise TooLarge(
                 f"image {index} is {image.width} by {image.height}, which takes {pixels} pixels; "
@@ -97,6 +97,21 @@ class ImageClassifier:
         """A thin strip grows when its shorter edge is brought to the model's size."""
         return max(math.prod(image.size), math.prod(self._preprocess.resized(image.size)))
 
+    @contextmanager
+    def _decoding(self, index: int) -> Iterator[None]:
+        from PIL import Image, UnidentifiedImageError
+
+        try:
+            yield
+        except Image.DecompressionBombError:
+            raise TooLarge(f"image {index} is past max_image_pixels, {self._max_pixels}") from None
+        except UnidentifiedImageError:
+            raise InvalidRequest(f"image {index} is damaged: its header cannot be read") from None
+        except MemoryError:
+            raise
+        except Exception as error:  # Pillow's decoders raise errors of many kinds.
+            raise InvalidRequest(f"image {index} is damaged: {error}") from None
+
 
 def takes_images(model: Model) -> bool:
     return len(model.inputs) == 1 and len(model.inputs[0].shape or ()) == 4
@@ -107,15 +122,7 @@ def image_format(file: bytes) -> str | None:
         return "JPEG"
     if file.startswith(b"\x89PNG\r\n\x1a\n"):
         return "PNG"
-    return "WebP" if file.startswith(b"RIFF") and file[8:12] == b"WEBP" else None
-
-
-@contextmanager
-def _decoding(index: int) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise InvalidRequest(f"image {index} is damaged: {error}") from None
+    return "WEBP" if file.startswith(b"RIFF") and file[8:12] == b"WEBP" else None
 
 
 def _upright(image: "Image") -> "Image":

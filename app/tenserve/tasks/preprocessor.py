@@ -66,6 +66,7 @@ class _Timm(Struct):
 
 class _TimmConfig(Struct):
     pretrained_cfg: _Timm | None = None
+    interpolation: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -109,14 +110,21 @@ class Preprocessor:
 
 
 def has_preprocessor(folder: Folder) -> bool:
-    return bool(folder.find(_FILE) or folder.parse("config.json", _TimmConfig).pretrained_cfg)
+    return bool(folder.find(_FILE) or _timm_config(folder))
 
 
 def load_preprocessor(folder: Folder) -> Preprocessor:
-    if timm := folder.parse("config.json", _TimmConfig).pretrained_cfg:
+    if timm := _timm_config(folder):
         return _for_timm(timm)
     folder.read_json(_FILE)
     return _for_transformers(folder.parse(_FILE, _Transformers))
+
+
+def _timm_config(folder: Folder) -> _Timm | None:
+    """timm nests these settings, and optimum's export puts them at the top."""
+    config = folder.parse("config.json", _TimmConfig)
+    is_flat = config.interpolation and not config.pretrained_cfg and not folder.find(_FILE)
+    return folder.parse("config.json", _Timm) if is_flat else config.pretrained_cfg
 
 
 def _for_timm(config: _Timm) -> Preprocessor:

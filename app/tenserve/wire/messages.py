@@ -75,14 +75,28 @@ class InferResponse(TypedDict):
 
 
 class PredictRequest(Struct, forbid_unknown_fields=True):
-    inputs: Annotated[dict[str, Raw], Meta(description="Each input's value, as nested lists.")]
+    """It has either `inputs` or `instances`."""
+
+    inputs: Annotated[
+        dict[str, Raw] | None, Meta(description="Each input's value, as nested lists.")
+    ] = None
+    instances: Annotated[
+        Raw, Meta(description="Records: a list of objects by column, or of rows as lists.")
+    ] = field(default_factory=Raw)
     outputs: list[str] | None = None
     id: str | None = None
     parameters: RequestParameters | None = None
 
+    def __post_init__(self) -> None:
+        if (self.inputs is None) != bool(self.instances):
+            raise ValueError("it must have either `inputs` or `instances`, and not both")
+
 
 class PredictResponse(TypedDict):
-    outputs: dict[str, Any]
+    """`outputs` answers `inputs`, and `predictions` answers records."""
+
+    outputs: NotRequired[dict[str, Any]]
+    predictions: NotRequired[list[dict[str, Any]]]
     profile: NotRequired[dict[str, Any]]
     first_nan: NotRequired[dict[str, Any] | None]
     id: NotRequired[str]

@@ -10,6 +10,7 @@ import numpy as np
 
 from tenserve.errors import InvalidRequest
 from tenserve.http.exchange import Exchange, Reply
+from tenserve.http.handlers.records import DecodedRecords, answer_records, is_csv, predict_csv
 from tenserve.protocol.examples import example_inputs
 from tenserve.protocol.parameters import (
     PLAIN_TENSOR,
@@ -64,7 +65,7 @@ class DecodedRequest:
     id: str | None = None
 
 
-Decode = Callable[[bytes, Exchange, Request, int], DecodedRequest]
+Decode = Callable[[bytes, Exchange, Request, int], DecodedRequest | DecodedRecords]
 Encode = Callable[[DecodedRequest, Request, Answer, dict[str, Any]], Reply]
 
 
@@ -77,7 +78,9 @@ async def infer(service: Service, exchange: Exchange) -> Reply:
 
 
 async def predict(service: Service, exchange: Exchange) -> Reply:
-    """Run a model on plain JSON."""
+    """Run a model on plain JSON: on tensors, or on records, which may also come as CSV."""
+    if is_csv(exchange):
+        return await predict_csv(service, exchange)
     return await _answer(service, exchange, _decode_predict, _encode_predict)
 
 
@@ -104,6 +107,8 @@ async def _answer(service: Service, exchange: Exchange, decode: Decode, encode: 
         depth = service.settings.max_json_depth
         decoded = await request.compute(decode, body, exchange, request, depth, quick=quick)
         del body
+        if isinstance(decoded, DecodedRecords):
+            return exchange.compressed(await answer_records(request, decoded))
         asked = decoded.parameters
         call = Call(decoded.inputs, frozenset(decoded.outputs), asked.profile, asked.trace_nan)
         call.is_large = not quick
@@ -116,11 +121,19 @@ async def _answer(service: Service, exchange: Exchange, decode: Decode, encode: 
         return exchange.compressed(await request.compute(encode, decoded, request, answer, reports))
 
 
-def _decode_predict(body: bytes, _: Exchange, request: Request, max_depth: int) -> DecodedRequest:
+def _decode_predict(
+    body: bytes, _: Exchange, request: Request, max_depth: int
+) -> DecodedRequest | DecodedRecords:
     message = read_json(body, PredictRequest, max_depth, request.reserve)
     parameters = apply_parameters(request, message.parameters)
-    inputs = read_inputs(request.model.settable_inputs, message.inputs, request.reserve)
     outputs = dict.fromkeys(message.outputs or (), PLAIN_TENSOR)
+    if message.inputs is None:
+        if parameters.profile or parameters.trace_nan:
+            raise InvalidRequest("a profile or a NaN trace needs inputs, not instances")
+        request.reserve(len(message.instances))
+        steps = request.model.abilities.records.from_json(bytes(message.instances))
+        return DecodedRecords(steps, list(outputs), message.id, len(body))
+    inputs = read_inputs(request.model.settable_inputs, message.inputs, request.reserve)
     return DecodedRequest(inputs, outputs, parameters, message.id)
 
 

@@ -11,12 +11,11 @@ from pydantic import Field, StrictBool, ValidationError
 from tenserve.errors import SetupError
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.settings import ModelLimits, explain
+from tenserve.tasks.config import TaskConfig
 
 
-class ModelConfig(ModelLimits):
+class ModelConfig(ModelLimits, TaskConfig):
     versions: Literal["all", "latest"] | Annotated[list[int], Field(min_length=1)] = "all"
-    labels: dict[str, list[str]] = Field(default_factory=dict)
-    """The names of each output's classes. The file may give a text file's name instead."""
     warmup: StrictBool | Path = True
     """Whether to run made-up inputs at load, or a file with a `/predict` body to run instead."""
 

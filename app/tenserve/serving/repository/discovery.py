@@ -4,10 +4,12 @@ import os
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 
 from tenserve.serving.repository.naming import Claim, ModelFile, assign_names
 from tenserve.serving.repository.sources import Source
+from tenserve.tasks.folder import side_files_in
 
 DEMO = Path(__file__).parents[2] / "demo"
 
@@ -32,13 +34,14 @@ class Listing:
 
     def __init__(self) -> None:
         self._folders: dict[Path, dict[str, list[str]]] = {}
+        self._side_files = cache(side_files_in)
 
     def fingerprint(self, file: ModelFile) -> Fingerprint:
-        """A value that changes when the file, its external data, its settings or its labels do."""
+        """A value that changes when the file, its external data, settings or side files do."""
         marks = set()
         for folder in file.folders:
-            for name in self._companions(file.path, folder):
-                path = folder / name
+            companions = (folder / name for name in self._companions(file.path, folder))
+            for path in (*companions, *self._side_files(folder)):
                 with suppress(OSError):
                     if path.is_file():
                         s = path.stat()

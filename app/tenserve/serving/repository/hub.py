@@ -6,11 +6,12 @@ import posixpath
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import NamedTuple, Self
 from urllib.parse import unquote
 
 from tenserve.errors import SetupError
+from tenserve.tasks.folder import is_side_file
 
 SCHEME = "hf://"
 
@@ -102,6 +103,9 @@ def _fetch_model(address: Address, commit: _Commit) -> Path:
     for location in _external_locations(local):
         file = posixpath.normpath(posixpath.join(posixpath.dirname(path), location))
         if file in commit.files:
+            commit.download(file)
+    for file in commit.files:
+        if is_side_file(PurePosixPath(path), PurePosixPath(file)):
             commit.download(file)
     return local
 

@@ -17,11 +17,14 @@ from tenserve.serving.repository.discovery import Fingerprint, Listing
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.serving.statistics import Statistics
 from tenserve.settings import Settings
+from tenserve.tasks.embedding import Embedder
+from tenserve.tasks.loading import load_abilities
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import PredictRequest
 from tenserve.wire.values import read_inputs
 from tenserve_engine import (
     EngineError,
+    Model,
     RunCancelled,
     RunOptions,
     ValueSpec,
@@ -58,12 +61,21 @@ class Loader:
             snapshot=settings.snapshot,
         )
         try:
+            label_warnings = _check_labels(engine, config.labels)
+            abilities = load_abilities(engine, file.path, config)
             if (current := Listing().fingerprint(file)) != fingerprint:
                 raise SetupError(f"{file.path} changed while it was being read")
             model = ServedModel(
-                file, engine, config, statistics, threads=self._threads, revision=_revision(current)
+                file,
+                engine,
+                abilities,
+                config,
+                statistics,
+                threads=self._threads,
+                revision=_revision(current),
             )
-            _check_labels(model)
+            model.warnings += label_warnings
+            _report_task(model)
             engine.prepare()
             if problem := _warm_up(model, None if is_alone else 1):
                 if settings.strict_readiness:
@@ -83,21 +95,33 @@ def _revision(fingerprint: Fingerprint) -> str:
     return hashlib.sha256(repr(marks).encode()).hexdigest()[:12]
 
 
-def _check_labels(model: ServedModel) -> None:
+def _report_task(model: ServedModel) -> None:
+    task, problem = model.abilities.task, model.abilities.problem
+    if problem:
+        model.warnings.append(f"it takes only tensors, since its folder is unusable: {problem}")
+    elif isinstance(task, Embedder) and task.pooling_assumed:
+        _log.warning(
+            "the folder of %s does not say how to pool, so the mean is used; "
+            "if that is wrong, set pooling in %s.toml",
+            model.name,
+            model.file.path.stem,
+        )
+
+
+def _check_labels(engine: Model, labels: dict[str, list[str]]) -> list[str]:
     """Warn of labels that do not match their output's classes. Too many cannot be right."""
-    labels = model.config.labels
+    outputs, warnings = {spec.name: spec for spec in engine.outputs}, []
     for name, given in list(labels.items()):
-        if name not in model.outputs:
-            raise SetupError(
-                f"labels are given for {name!r}, but the outputs are {[*model.outputs]}"
-            )
-        counts = _class_counts(model.outputs[name])
+        if name not in outputs:
+            raise SetupError(f"labels are given for {name!r}, but the outputs are {[*outputs]}")
+        counts = _class_counts(outputs[name])
         if counts and len(given) not in counts:
             problem = f"output {name!r} has {counts[0]} classes but {len(given)} labels"
             if len(given) > counts[0]:
                 del labels[name]
                 problem += f", so they are not used; is {given[0]!r:.60} a header?"
-            model.warnings.append(problem)
+            warnings.append(problem)
+    return warnings
 
 
 def _class_counts(output: ValueSpec) -> list[int]:
@@ -124,7 +148,7 @@ def _warm_up(model: ServedModel, threads: int | None) -> str | None:
     try:
         if isinstance(request, Path):
             body = read_json(request.read_bytes(), PredictRequest)
-            model.engine.run(read_inputs(model.settable_inputs, body.inputs), options=options)
+            model.engine.run(read_inputs(model.settable_inputs, body.inputs or {}), options=options)
         elif size_of((inputs := model.engine.example_inputs()).values()) <= _WARM_UP_BYTES:
             model.engine.run(inputs, options=options)
     except (EngineError, InvalidRequest, OSError) as error:

@@ -8,6 +8,8 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from tenserve.tasks.folder import side_folders
+
 # `/v2/models/stats` is a route of its own, and clients drop dots from a path.
 _RESERVED = ("stats", ".", "..")
 _HUB_CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
@@ -25,7 +27,7 @@ class ModelFile:
     @property
     def folders(self) -> list[Path]:
         """Where its configuration may lie: beside it, and up to the folder that names it."""
-        return list(self.path.parents)[: len(_inner_folders(self.path)) + 1]
+        return side_folders(self.path)
 
 
 class Claim(NamedTuple):
@@ -131,14 +133,12 @@ def _hub_repository(folder: Path) -> re.Match[str] | None:
 
 
 def _home(path: Path) -> Path:
-    return path.parents[len(_inner_folders(path))]
+    return side_folders(path)[-1]
 
 
 def _inner_folders(path: Path) -> list[str]:
     """The folders around a file that say nothing of its name, nearest first."""
-    names = path.parent.parts[::-1]
-    inner = (name.isdecimal() or name in ("onnx", "model.onnx") for name in names)
-    return list(names[: [*inner, False].index(False)])
+    return [folder.name for folder in side_folders(path)[:-1]]
 
 
 def _version_of(path: Path) -> int:

@@ -1,0 +1,19 @@
+"""A request that works for each task, for the OpenAPI document and for `tenserve inspect`."""
+
+from typing import Any
+
+_TEXT = "Ada Lovelace loved her visit to Paris."
+_GREY_PIXEL = (
+    "data:image/png;base64,"
+    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAAAAAA6fptVAAAACklEQVR4nGNoAAAAggCBd81ytgAAAABJRU5ErkJggg=="
+)
+
+
+def example_request(task: str, model: str) -> tuple[str, dict[str, Any]]:
+    """The path, where `M` stands for the model's, and the body."""
+    if task == "embedding":
+        return "/v1/embeddings", {"model": model, "input": _TEXT}
+    if task == "rerank":
+        documents = ["Bread needs yeast.", _TEXT]
+        return "/v1/rerank", {"model": model, "query": "Where did Ada go?", "documents": documents}
+    return "M/classify", {"inputs": [_GREY_PIXEL if task == "image-classification" else _TEXT]}
