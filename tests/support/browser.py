@@ -1,7 +1,8 @@
-"""Headless Chromium, from PATH."""
+"""Headless Chromium, from PATH, and the steps that the console's tests share."""
 
 import shutil
 from contextlib import contextmanager
+from urllib.parse import parse_qsl
 
 from playwright.sync_api import sync_playwright
 
@@ -22,3 +23,36 @@ _QUIET_FLAGS = [
 def chromium():
     with sync_playwright() as playwright:
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=_QUIET_FLAGS)
+
+
+def link(page, name):
+    return page.get_by_role("link", name=name, exact=True)
+
+
+def button(page, name):
+    return page.get_by_role("button", name=name, exact=True)
+
+
+def address(page):
+    """The parameters in the fragment of the page's URL."""
+    return dict(parse_qsl(page.evaluate("location.hash.slice(1)")))
+
+
+def downloaded(page, control):
+    """The file that a click on `control` saves."""
+    with page.expect_download() as download:
+        control.click()
+    return download.value.path()
+
+
+def choose_file(page, control, contents, name="request.json"):
+    with page.expect_file_chooser() as chooser:
+        control.click()
+    chooser.value.set_files({"name": name, "mimeType": "", "buffer": contents})
+
+
+def forgive(errors, *causes):
+    """Removes the browser's reports of requests that were meant to fail. There must be some."""
+    expected = [error for error in errors if any(cause in error for cause in causes)]
+    assert expected
+    errors[:] = [error for error in errors if error not in expected]

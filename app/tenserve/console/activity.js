@@ -3,52 +3,84 @@
 import { fetchStatistics } from "./api.js";
 import { fill, h, poll, svg } from "./dom.js";
 import * as format from "./format.js";
-import { bars, card, empty, figure, showProblem } from "./widgets.js";
+import { showProblem } from "./problems.js";
+import { bars, card, empty, figure } from "./widgets.js";
 
 const SAMPLE_MS = 1000;
 const WINDOW_SECONDS = 60;
+// Samples further apart than this do not say when the requests between them came.
+const MAX_INTERVAL_SECONDS = 4;
 
 const CHARTS = [
-  { title: "Throughput", key: "rate", spell: (rate) => `${format.compact(rate)} requests/s` },
+  {
+    title: "Throughput",
+    key: "rate",
+    failedKey: "failureRate",
+    spell: (rate) => `${format.compact(rate)} requests/s`,
+  },
   { title: "Mean latency", key: "latency", spell: format.duration },
-  { title: "Mean batch", key: "batch", spell: (rows) => `${format.compact(rows)} rows` },
+  {
+    title: "Mean batch",
+    key: "batch",
+    spell: (rows) => format.plural(Number(rows.toPrecision(3)), "row"),
+  },
 ];
 
-export function activityView(model) {
-  const element = h("div.stack");
-  let points = [];
-  let previous, stop;
+const clock = () => Date.now() / 1000;
 
+export function activityView(model) {
+  const [problem, body] = [h("div.problem"), h("div.stack")];
+  let intervals = [];
+  let last, isWatched, stops;
+
+  /** Counters that fall belong to a server that has started again. */
   async function sample() {
     try {
       const now = counters(await fetchStatistics(model));
-      if (previous && now.requests >= previous.requests) points.push(rates(previous, now));
-      points = points.filter((point) => now.time - point.time <= WINDOW_SECONDS);
-      previous = now;
-      const charts = CHARTS.map((chart) => timeChart(chart, points, now.time));
-      fill(element, totals(now), h("div.charts", charts, card("Batch sizes", histogram(now))));
+      const follows = isWatched && now.time - last.time <= MAX_INTERVAL_SECONDS;
+      if (follows && now.requests >= last.requests) intervals.push(rates(last, now));
+      [last, isWatched] = [now, Boolean(stops)];
+      fill(problem);
+      draw();
     } catch (error) {
-      if (error.needsKey) hide();
-      showProblem(element, error, show);
+      isWatched = false;
+      if (!error.isTransient && !error.needsKey) showProblem(problem, error);
     }
   }
 
+  /** Time passes on the charts whether or not samples come. */
+  function draw() {
+    if (!last) return;
+    const now = clock();
+    const isLive = isWatched && now - last.time <= MAX_INTERVAL_SECONDS;
+    intervals = intervals.filter((interval) => now - interval.end <= WINDOW_SECONDS);
+    const current = isLive && intervals.at(-1)?.end === last.time ? intervals.at(-1) : undefined;
+    const charts = CHARTS.map((chart) => timeChart(chart, intervals, current, now));
+    body.classList.toggle("stale", !isLive);
+    fill(body, totals(last), h("div.charts", charts, card("Batch sizes", histogram(last))));
+  }
+
   function show() {
-    stop ??= poll(sample, SAMPLE_MS);
+    stops ??= [poll(sample, SAMPLE_MS), poll(drawIfLate, SAMPLE_MS)];
+  }
+
+  function drawIfLate() {
+    if (!isWatched || clock() - last.time > MAX_INTERVAL_SECONDS) draw();
   }
 
   function hide() {
-    stop?.();
-    stop = undefined;
+    for (const stop of stops ?? []) stop();
+    [stops, isWatched] = [undefined, false];
   }
 
-  return { element, show, hide };
+  return { element: h("div.stack", problem, body), show, hide };
 }
 
 function counters({ inference_stats: { success, fail, queue }, ...statistics }) {
   return {
-    time: performance.now() / 1000,
-    requests: success.count,
+    time: clock(),
+    requests: success.count + fail.count,
+    successes: success.count,
     failures: fail.count,
     seconds: success.ns / 1e9,
     queueSeconds: queue.ns / 1e9 / (queue.count || 1),
@@ -58,48 +90,71 @@ function counters({ inference_stats: { success, fail, queue }, ...statistics }) 
   };
 }
 
-/** An idle interval has no latency or batch size: those come out as NaN. */
+/** An interval with no success has no latency or batch size: those come out as NaN. */
 function rates(before, after) {
   const per = (amount, unit) => (after[amount] - before[amount]) / (after[unit] - before[unit]);
   return {
-    time: after.time,
+    start: before.time,
+    end: after.time,
     rate: per("requests", "time"),
-    latency: per("seconds", "requests"),
-    batch: per("rows", "runs"),
+    failureRate: per("failures", "time"),
+    latency: per("seconds", "successes"),
+    batch: per("rows", "runs") || NaN,
   };
 }
 
-function totals({ requests, failures, seconds, queueSeconds, rows, runs }) {
-  const latency = requests ? format.duration(seconds / requests) : "–";
+function totals({ requests, successes, failures, seconds, queueSeconds, rows, runs }) {
+  const latency = successes ? format.duration(seconds / successes) : "–";
   return h(
     "div.figures",
     figure("Requests", format.count(requests), "since the server started"),
-    figure(
-      "Failures",
-      format.count(failures),
-      format.percent(failures / (requests + failures || 1)),
-    ),
-    figure("Mean latency", latency, `${format.duration(queueSeconds)} queued`),
-    figure("Mean batch", runs ? format.compact(rows / runs) : "–", format.plural(runs, "run")),
+    figure("Failures", format.count(failures), format.percent(failures / (requests || 1))),
+    figure("Mean latency", latency, successes > 0 && `${format.duration(queueSeconds)} queued`),
+    figure("Mean batch", rows ? format.compact(rows / runs) : "–", format.plural(runs, "run")),
   );
 }
 
-function timeChart({ title, key, spell }, points, now) {
-  const known = points.filter((point) => Number.isFinite(point[key]));
-  const peak = Math.max(0, ...known.map((point) => point[key]));
-  const columns = known.map(({ time, [key]: value }) => {
-    const height = (100 * value) / (peak || 1);
-    const x = WINDOW_SECONDS - 1 - (now - time);
-    return svg("rect", { x, y: 100 - height, width: 0.75, height }, svg("title", spell(value)));
-  });
-  const current = points.at(-1)?.[key];
+/** `current` is the interval that has just ended, if there is one. */
+function timeChart({ title, key, failedKey, spell }, intervals, current, now) {
+  const known = intervals.filter((interval) => Number.isFinite(interval[key]));
+  const peak = Math.max(0, ...known.map((interval) => interval[key]));
+  const column = (tag, { start, end }, share, margin, label) => {
+    const [x, width] = [WINDOW_SECONDS - (now - start) + margin, end - start - 2 * margin];
+    const place = { x, width: Math.max(width, 0), y: 100 * (1 - share), height: 100 * share };
+    return svg(tag, place, label && svg("title", label));
+  };
+  const columns = (tag, name, suffix = "") =>
+    known
+      .filter((interval) => interval[name] > 0)
+      .map((each) => column(tag, each, each[name] / peak, 0.12, spell(each[name]) + suffix));
   const area = { viewBox: `0 0 ${WINDOW_SECONDS} 100`, preserveAspectRatio: "none", role: "img" };
-  return card(
-    [title, h("strong.current", Number.isFinite(current) ? spell(current) : "idle")],
-    h("p.axis", peak ? `peak ${spell(peak)}` : "waiting for requests"),
-    svg("svg.time-chart", { ...area, "aria-label": `${title} in the last minute` }, columns),
-    h("p.axis", h("span", "a minute ago"), h("span", "now")),
+  const drawing = svg(
+    "svg.time-chart",
+    { ...area, "aria-label": `${title} in the last minute` },
+    intervals.map((interval) => column("rect.watched", interval, 1, -0.03)),
+    columns("rect.column", key),
+    failedKey && columns("rect.failed", failedKey, " failed"),
   );
+
+  const hasFailures = intervals.some((interval) => interval.failureRate > 0);
+  const quiet = hasFailures ? "no request succeeded" : "waiting for requests";
+  const legend = failedKey && hasFailures && h("span.failures", "failures in red");
+  return card(
+    [title, h("strong.current", headline(current, key, failedKey, spell))],
+    h("p.axis", h("span", peak ? `peak ${spell(peak)}` : quiet), legend),
+    drawing,
+    h("p.axis", h("span", "a minute ago"), h("span", "hatched: not sampled"), h("span", "now")),
+  );
+}
+
+function headline(interval, key, failedKey, spell) {
+  if (!interval) return "no data";
+  if (!Number.isFinite(interval[key])) return interval.failureRate ? "all failing" : "idle";
+  const failed = interval[failedKey] / interval[key];
+  return [
+    spell(interval[key]),
+    failed > 0 && h("span.failures", `, ${format.percent(failed)} failing`),
+  ];
 }
 
 function histogram({ batches, runs }) {

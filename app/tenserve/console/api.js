@@ -1,57 +1,72 @@
 // The server's public routes. URLs are relative to the page, so it works under any base path.
 
-import { askForKey, currentKey } from "./key.js";
+import { membersOf, parseJson } from "./json.js";
+import { currentKey, replaceRefusedKey } from "./key.js";
 
-const STRING_OR_UNUSUAL = /"[^"\\]*(?:\\.[^"\\]*)*"|NaN|-?Infinity|(?<![\d.])-?\d{16,}(?![\d.eE])/g;
-
-/** JSON as the server writes it. NaN, infinity and integers too long for a double become text. */
-export function parseJson(text) {
-  return JSON.parse(
-    text.replace(STRING_OR_UNUSUAL, (word) => (word[0] === '"' ? word : `"${word}"`)),
-  );
-}
-
-async function request(path, options = {}) {
-  const key = currentKey();
-  const headers = key ? { Authorization: `Bearer ${key}` } : {};
-  const started = performance.now();
-  const response = await fetch(path, { ...options, headers }).catch((error) => {
-    throw options.signal?.aborted ? error : new Error("The server cannot be reached.");
-  });
-  const text = await response.text();
-  const seconds = (performance.now() - started) / 1000;
-  if (response.ok) return { document: parseJson(text), seconds };
-
-  const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
-  const message = (isJson && JSON.parse(text).error) || `The server answered ${response.status}.`;
-  if (response.status === 401) {
-    const reason = key ? "The server did not accept that key." : "The server asks for a key.";
-    if (currentKey() !== key || (await askForKey(reason))) return request(path, options);
+/** A request that was refused, or that got no answer and so has no `status`. */
+export class RequestError extends Error {
+  constructor(message, status) {
+    super(message);
+    this.status = status;
+    this.needsKey = status === 401 || status === 403;
+    this.isTransient = status === undefined || status > 501;
   }
-  throw Object.assign(new Error(message), { needsKey: [401, 403].includes(response.status) });
 }
 
-const read = async (path, options) => (await request(path, options)).document;
+/** Awaits the network, whose failures browsers report with no useful detail. */
+export function fromNetwork(promise) {
+  return promise.catch((error) => {
+    throw error.name === "AbortError" ? error : new RequestError("The server cannot be reached.");
+  });
+}
 
-function pathOf({ name, version }) {
+/** Sends a request with the key, and resolves to the response whatever its status. */
+export async function send(url, options = {}) {
+  const key = currentKey();
+  const headers = { ...(key && { Authorization: `Bearer ${key}` }), ...options.headers };
+  const response = await fromNetwork(fetch(url, { ...options, headers }));
+  return response.status === 401 && (await replaceRefusedKey(key)) ? send(url, options) : response;
+}
+
+/** The response if it is a success. Otherwise, throws the server's own explanation. */
+export async function accepted(response) {
+  if (response.ok) return response;
+  const { error } = await response.json().catch(() => ({}));
+  throw new RequestError(error ?? `The server answered ${response.status}.`, response.status);
+}
+
+async function readText(url, options) {
+  return fromNetwork((await accepted(await send(url, options))).text());
+}
+
+const read = async (url, options) => parseJson(await readText(url, options));
+
+export function pathOf({ name, version }) {
   return `v2/models/${encodeURIComponent(name)}/versions/${version}`;
 }
 
 export const fetchServer = () => read("v2");
-export const fetchIndex = () => read("v2/repository/index", { method: "POST" });
+export const fetchOpenApi = () => read("openapi.json");
 export const fetchModel = async (entry) => ({ ...entry, ...(await read(pathOf(entry))) });
-export const fetchExample = async (model) => (await read(`${pathOf(model)}/example`)).inputs;
 export const fetchStatistics = async (model) =>
   (await read(`${pathOf(model)}/stats`)).model_stats[0];
 export const fetchNode = (model, id, signal) => read(`${pathOf(model)}/nodes/${id}`, { signal });
+
+/** The repository's index. A ready entry also gets the `revision` of the files that it serves. */
+export async function fetchIndex() {
+  const index = await read("v2/repository/index", { method: "POST" });
+  const { model_stats: served } = await read("v2/models/stats");
+  const revisions = new Map(served.map((model) => [pathOf(model), model.revision]));
+  return index.map((entry) => ({ ...entry, revision: revisions.get(pathOf(entry)) }));
+}
 
 export function fetchNodes(model, query, signal) {
   return read(`${pathOf(model)}/nodes?${new URLSearchParams(query)}`, { signal });
 }
 
-export const predictUrl = (model) => new URL(`${pathOf(model)}/predict`, location).href;
-
-export async function predict(model, body, signal) {
-  const { document, seconds } = await request(predictUrl(model), { method: "POST", body, signal });
-  return { ...document, roundTrip: seconds };
+/** The JSON text of each input of an example. `sizes` maps open dimensions to sizes. */
+export async function fetchExample(model, sizes, signal) {
+  const query = new URLSearchParams([...sizes].map((pair) => ["dim", pair.join("=")]));
+  const body = await readText(`${pathOf(model)}/example?${query}`, { signal });
+  return membersOf(membersOf(body).get("inputs"));
 }

@@ -36,15 +36,19 @@ function build(create, tag, rest) {
   return fill(element, rest);
 }
 
-/** Wraps an async task so that starting it again aborts the call before. */
+/** Wraps an async task so that starting it again, or its `abort`, aborts the call before. */
 export function latest(task) {
   let controller;
-  return (...args) => {
-    controller?.abort();
+  const start = (...args) => {
+    start.abort();
     controller = new AbortController();
     return task(controller.signal, ...args);
   };
+  start.abort = () => controller?.abort();
+  return start;
 }
+
+export const sleep = (milliseconds) => new Promise((resolve) => setTimeout(resolve, milliseconds));
 
 /** Runs a task now and after each pause, while the tab is in view. Returns a way to stop. */
 export function poll(task, milliseconds) {
@@ -52,7 +56,7 @@ export function poll(task, milliseconds) {
   (async () => {
     while (!stopped) {
       if (!document.hidden) await task();
-      await new Promise((resolve) => setTimeout(resolve, milliseconds));
+      await sleep(milliseconds);
     }
   })();
   return () => (stopped = true);

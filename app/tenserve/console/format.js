@@ -20,13 +20,22 @@ export function duration(seconds) {
   return `${three.format(seconds * 1e6)} µs`;
 }
 
-export function number(value) {
-  if (typeof value !== "number" || Number.isSafeInteger(value)) return String(value);
-  return Math.abs(value) < 1e-3 ? value.toExponential(2) : String(Number(value.toPrecision(4)));
+export const timeOfDay = (date = new Date()) => date.toLocaleTimeString();
+
+/** A value of a tensor, with every digit that the server sent. */
+export function exact(value) {
+  if (typeof value === "object") return JSON.stringify(value);
+  if (typeof value !== "number") return String(value);
+  if (Object.is(value, -0)) return "-0";
+  const size = Math.abs(value);
+  const isExtreme = size > Number.MAX_SAFE_INTEGER || (size > 0 && size < 1e-4);
+  return isExtreme ? value.toExponential() : String(value);
 }
 
-export function shapeOf(nested) {
-  return Array.isArray(nested) ? [nested.length, ...shapeOf(nested[0])] : [];
+/** A figure that the page has worked out, marked if it is rounded. */
+export function rounded(value) {
+  const short = Number(value.toPrecision(6));
+  return short === value ? exact(value) : `≈ ${exact(short)}`;
 }
 
 export function shellQuote(text) {

@@ -1,78 +1,115 @@
-// The shell: the list of models, the theme, and the page of the chosen model.
+// The shell: the list of models, the state of the connection, and the page of the chosen model.
 
-import { fetchIndex, fetchServer } from "./api.js";
-import { fill, h, poll } from "./dom.js";
+import { fetchServer } from "./api.js";
+import { fill, h } from "./dom.js";
+import * as format from "./format.js";
 import { askForKey } from "./key.js";
-import { modelPage } from "./model-page.js";
-import { currentRoute, linkTo } from "./route.js";
-import { empty, showProblem } from "./widgets.js";
+import { modelPage, stateOf } from "./model-page.js";
+import { watchRepository } from "./repository.js";
+import { currentRoute, linkBackTo, linkTo, redirect } from "./route.js";
+import "./tools.js";
+import { empty } from "./widgets.js";
 
-const THEMES = ["auto", "light", "dark"];
-const INDEX_POLL_MS = 3000;
 const byId = (id) => document.getElementById(id);
 
-let models = null;
-let lockedOut = false;
+let entries = null;
+let lastAnswered, lastError;
 let open = {};
 
-async function refresh() {
-  try {
-    const index = await fetchIndex();
-    lockedOut = false;
-    fill(byId("connection"));
-    if (JSON.stringify(index) === JSON.stringify(models)) return;
-    const isFirst = models === null;
-    models = index;
-    render();
-    if (isFirst) fill(byId("server-version"), (await fetchServer()).version);
-  } catch (error) {
-    lockedOut = error.needsKey;
-    showProblem(byId("connection"), error, refresh);
-  }
+function onIndex(index) {
+  if (lastError || !entries) showServerVersion();
+  [lastAnswered, lastError] = [new Date(), undefined];
+  delete document.body.dataset.offline;
+  fill(byId("connection"));
+  if (JSON.stringify(index) === JSON.stringify(entries)) return;
+  entries = index;
+  render({ byServer: true });
 }
 
-function chosenModel({ model: name, version }) {
-  const matches = models.filter(
-    (model) => (!name || model.name === name) && (!version || model.version === version),
-  );
-  return matches.find((model) => model.state === "READY") ?? matches[0];
+function onError(error) {
+  if (error.message === lastError?.message) return;
+  lastError = error;
+  document.body.dataset.offline = "";
+  const cause = error.message.replace(/\.?$/, ".");
+  const age = entries && ` This page shows how things stood at ${format.timeOfDay(lastAnswered)}.`;
+  const remedy = error.needsKey
+    ? h("button", { type: "button", onclick: () => askForKey(cause) }, "Enter a key")
+    : h("span.small", "Trying again…");
+  fill(byId("connection"), h("div.banner.bad", h("p", cause, age), remedy));
 }
 
-function render() {
-  if (models === null) return;
+async function showServerVersion() {
+  const server = await fetchServer().catch(() => ({}));
+  fill(byId("server-version"), server.version);
+}
+
+/** The version that the address names if it is still there, or else the one that answers. */
+function chosenEntry(route) {
+  const isReady = (entry) => entry.state === "READY";
+  const name = route.model ?? (entries.find(isReady) ?? entries[0])?.name;
+  const versions = entries.filter((entry) => entry.name === name);
+  const pinned = versions.find((entry) => entry.version === route.version);
+  const entry = pinned ?? versions.findLast(isReady) ?? versions.at(-1);
+  return entry && { ...entry, isPinned: entry === pinned };
+}
+
+function render({ byServer }) {
+  if (entries === null) return;
   const route = currentRoute();
-  const chosen = chosenModel(route);
-  renderList(chosen, route.tab);
+  const chosen = chosenEntry(route);
+  const isNewName = chosen?.name !== open.entry?.name;
   document.title = chosen ? `${chosen.name} · tenserve` : "tenserve";
 
-  const key = JSON.stringify(chosen ?? route.model);
-  if (!open.page || key !== open.key) {
+  const { name, version, revision, state, isPinned } = chosen ?? { name: route.model };
+  const key = JSON.stringify([name, version, revision, state, isPinned]);
+  if (key !== open.key) {
     open.page?.close?.();
-    const page = chosen ? modelPage(chosen) : missingPage(route.model);
-    open = { key, name: chosen?.name, page };
+    const before = byServer && !isNewName ? open.entry : undefined;
+    const page = chosen ? modelPage(chosen, newsOf(chosen, route, before)) : missingPage(name);
+    open = { key, entry: chosen, page };
     fill(byId("main"), page.element);
   }
-  open.page.show?.(route);
+  if (chosen && (!route.model || (route.version && !isPinned))) {
+    redirect(linkTo(chosen, route.tab, { ...route, model: name, version: null }));
+  } else {
+    open.page.show?.(route, chosen);
+  }
+  renderList(chosen, route.tab, isNewName);
 }
 
-function renderList(chosen, tab) {
+/** Why the page shows another model than was asked for, or than it showed a moment ago. */
+function newsOf(entry, route, before) {
+  const { version, state } = entry;
+  if (route.version && route.version !== version) {
+    return `The server has no version ${route.version}, so this page shows version ${version}.`;
+  }
+  if (before?.state !== "READY" || state !== "READY") return undefined;
+  return before.version === version
+    ? `This model was loaded again at ${format.timeOfDay()}. The page shows the new one.`
+    : `Version ${version} took over from version ${before.version} at ${format.timeOfDay()}.`;
+}
+
+function renderList(chosen, tab, isNewName) {
   const hadFocus = byId("models").contains(document.activeElement);
-  const items = models.map((model) => {
-    const state = (model.state ?? "not loaded").toLowerCase();
-    const hasSiblings = models.some((other) => other !== model && other.name === model.name);
+  const versions = Map.groupBy(entries, (entry) => entry.name);
+  const items = entries.map((entry) => {
+    const { word, tone } = stateOf(entry);
+    const isPinned = versions.get(entry.name).length > 1;
+    const isChosen = entry.name === chosen?.name && entry.version === chosen.version;
+    const href = linkBackTo({ ...entry, isPinned }, tab);
     const link = h(
       "a",
-      { href: linkTo(model, tab), title: model.name, "aria-current": model === chosen && "page" },
-      h("span.dot", { "data-state": state }),
-      h("span.name", model.name),
-      h("span.muted.small", hasSiblings && `v${model.version} `, state !== "ready" && state),
+      { href, title: entry.name, "aria-current": isChosen && "page" },
+      h("span.dot", { "data-tone": tone }),
+      h("span.name", entry.name),
+      h("span.muted.small", isPinned && `v${entry.version} `, tone !== "good" && word),
     );
     return h("li", link);
   });
   fill(byId("models"), items);
   const current = byId("models").querySelector("[aria-current]");
   if (hadFocus) current?.focus();
-  if (chosen?.name !== open.name) current?.scrollIntoView({ block: "nearest", inline: "center" });
+  if (isNewName) current?.scrollIntoView({ block: "nearest", inline: "center" });
 }
 
 function missingPage(name) {
@@ -82,19 +119,5 @@ function missingPage(name) {
   return { element };
 }
 
-function setTheme(theme) {
-  document.documentElement.dataset.theme = theme;
-  fill(byId("theme"), `Theme: ${theme}`);
-  localStorage.setItem("tenserve-theme", theme);
-}
-
-byId("theme").onclick = () => {
-  const index = THEMES.indexOf(document.documentElement.dataset.theme);
-  setTheme(THEMES[(index + 1) % THEMES.length]);
-};
-byId("change-key").onclick = async () => {
-  if (await askForKey("Leave it empty to send no key.")) refresh();
-};
-addEventListener("hashchange", render);
-setTheme(localStorage.getItem("tenserve-theme") ?? "auto");
-poll(() => lockedOut || refresh(), INDEX_POLL_MS);
+addEventListener("hashchange", () => render({ byServer: false }));
+watchRepository(onIndex, onError);

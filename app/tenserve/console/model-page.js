@@ -5,10 +5,12 @@ import { fetchModel } from "./api.js";
 import { fill, h } from "./dom.js";
 import { nodesView } from "./nodes.js";
 import { overviewView } from "./overview.js";
-import { linkTo } from "./route.js";
+import { showProblem } from "./problems.js";
+import { linkBackTo, rememberPlace } from "./route.js";
 import { runView } from "./run.js";
-import { badge, empty, showProblem } from "./widgets.js";
+import { badge, empty, notice } from "./widgets.js";
 
+// A view is an `element`, and may have `show(route)`, `hide()` and `close()`.
 const TABS = new Map([
   ["overview", { label: "Overview", create: overviewView }],
   ["nodes", { label: "Nodes", create: nodesView }],
@@ -16,42 +18,56 @@ const TABS = new Map([
   ["activity", { label: "Activity", create: activityView }],
 ]);
 
-export function modelPage(entry) {
-  const state = (entry.state ?? "not loaded").toLowerCase();
-  const tone = { ready: "good", unavailable: "bad" }[state];
-  const version = entry.version && badge(`version ${entry.version}`);
-  const heading = h(
-    "header.heading",
-    h("div.title", h("h1", entry.name), badge(state, tone), version),
-    entry.reason && h("div.notice.warn", h("p", entry.reason)),
-  );
-  if (state !== "ready") {
-    const hint = "This page fills in as soon as the model is ready.";
-    return { element: h("div", heading, empty(`This model is ${state}`, hint)) };
+/** An index entry's state, as a word and a colour. */
+export function stateOf({ state, reason }) {
+  if (state === "READY" && reason) return { word: "problem", tone: "warn" };
+  const tone = { READY: "good", LOADING: "plain", UNAVAILABLE: "bad" }[state];
+  return { word: state.toLowerCase(), tone };
+}
+
+/** The page of one load of one version. `news` says why it has replaced another. */
+export function modelPage(entry, news) {
+  const heading = h("header.heading");
+  const body = h("div.body");
+  const links = new Map([...TABS].map(([tab, { label }]) => [tab, h("a", label)]));
+  const views = new Map();
+  let model, route, current, shownReason;
+
+  function showHeading(latestEntry) {
+    if (heading.firstChild && latestEntry.reason === shownReason) return;
+    shownReason = latestEntry.reason;
+    fill(heading, headingOf(latestEntry), news && notice("plain", news));
   }
 
-  const links = new Map(
-    [...TABS].map(([tab, { label }]) => [tab, h("a", { href: linkTo(entry, tab) }, label)]),
-  );
-  const body = h("div.body");
-  const views = new Map();
-  let model, route, current;
+  if (entry.state !== "READY") {
+    const hint = "This page fills in as soon as the model is ready.";
+    const element = h("div", heading, empty(`This model is ${stateOf(entry).word}`, hint));
+    return { element, show: (_, latestEntry) => showHeading(latestEntry) };
+  }
 
   async function load() {
     try {
       model = await fetchModel(entry);
       fill(body);
-      if (route) show(route);
+      if (route) showView();
     } catch (error) {
       showProblem(body, error, load);
     }
   }
 
-  function show(newRoute) {
-    route = newRoute;
-    const tab = TABS.has(route.tab) ? route.tab : "overview";
-    for (const [name, link] of links) link.ariaCurrent = name === tab ? "page" : null;
-    if (!model) return;
+  function show(newRoute, latestEntry) {
+    route = { ...newRoute, tab: TABS.has(newRoute.tab) ? newRoute.tab : "overview" };
+    rememberPlace(entry, route);
+    showHeading(latestEntry);
+    for (const [tab, link] of links) {
+      link.href = linkBackTo(entry, tab);
+      link.ariaCurrent = tab === route.tab ? "page" : null;
+    }
+    if (model) showView();
+  }
+
+  function showView() {
+    const { tab } = route;
     if (!views.has(tab)) {
       views.set(tab, TABS.get(tab).create(model));
       body.append(views.get(tab).element);
@@ -65,9 +81,21 @@ export function modelPage(entry) {
   function close() {
     route = undefined;
     current?.hide?.();
+    for (const view of views.values()) view.close?.();
   }
 
   load();
   const tabs = h("nav.tabs", { "aria-label": "Views" }, [...links.values()]);
   return { element: h("div", heading, tabs, body), show, close };
+}
+
+function headingOf(entry) {
+  const { word, tone } = stateOf(entry);
+  const isStillServing = tone === "warn";
+  const state = h("span.state", badge(isStillServing ? "serving, with a problem" : word, tone));
+  const preface = "The model on this page is still serving. The last load reported: ";
+  return [
+    h("div.title", h("h1", entry.name), state, badge(`version ${entry.version}`)),
+    entry.reason && notice("warn", isStillServing && preface, entry.reason),
+  ];
 }

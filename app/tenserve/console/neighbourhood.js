@@ -1,8 +1,6 @@
 // Draws a node between what feeds it and what it feeds, two steps each way, flowing downwards.
 
-import { fetchNode } from "./api.js";
 import { h, svg } from "./dom.js";
-import { linkTo } from "./route.js";
 import { tail } from "./widgets.js";
 
 const MAX_COLUMNS = 5;
@@ -16,9 +14,9 @@ const downstream = (node) => node.outputs ?? node.consumers;
 
 export const nodeName = (node) => node.name || `#${node.id}`;
 
-export async function neighbourhood(model, node, signal) {
+/** `fetchOne` and `hrefOf` give the node and the link for an id. */
+export async function neighbourhood(node, fetchOne, hrefOf) {
   const centre = { ...node, summary: node.op_type ?? node.type, x: 0, row: 0 };
-  const fetchOne = (id) => fetchNode(model, id, signal);
   const [above, below] = await Promise.all([
     branch(centre, upstream, -1, fetchOne),
     branch(centre, downstream, 1, fetchOne),
@@ -42,7 +40,7 @@ export async function neighbourhood(model, node, signal) {
     const room = Math.min(columns - 2 * Math.abs(box.x), ...gaps);
     const width = `min(${(100 * room) / columns}% - 10px, ${MAX_COLUMN_PX}px)`;
     const style = { left: `${left(box)}%`, top: `${top(box)}px`, width, height: `${BOX_PX}px` };
-    const href = linkTo(model, "nodes", { node: box.id });
+    const href = hrefOf(box.id);
     const attributes = { href, style, "data-kind": box.kind, "aria-current": box === centre };
     const summary = h("span.summary", { title: box.summary }, box.summary);
     return h("a.box", attributes, summary, box.kind !== "more" && tail(nodeName(box)));

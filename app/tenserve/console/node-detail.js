@@ -4,31 +4,57 @@ import { fetchNode } from "./api.js";
 import { fill, h, latest } from "./dom.js";
 import * as format from "./format.js";
 import { neighbourhood, nodeName } from "./neighbourhood.js";
+import { showProblem } from "./problems.js";
+import { confirmed } from "./repository.js";
 import { linkTo } from "./route.js";
-import { badge, facts, growing, showProblem } from "./widgets.js";
+import { badge, facts, growing } from "./widgets.js";
 
 const FATES = {
   runs: "Runs as it is",
   folded: "Folded away before the first run",
   unused: "No output needs it, so it never runs",
 };
+const SUBGRAPH = /^<graph of /;
 
-export function nodeDetail(model) {
+/** `onshown` gets each node that has been drawn. */
+export function nodeDetail(model, onshown) {
   const element = h("section.card.detail", { "aria-label": "Node", tabindex: -1 });
-  const show = latest(async (signal, id) => {
-    if (id === undefined) return;
-    try {
+  let shown;
+
+  const draw = latest(async (signal, id, filters) => {
+    const hrefOf = (other) => linkTo(model, "nodes", { ...filters, node: other });
+    const fetchAll = async () => {
       const node = await fetchNode(model, id, signal);
-      const drawing = await neighbourhood(model, node, signal);
+      return [node, await neighbourhood(node, (other) => fetchNode(model, other, signal), hrefOf)];
+    };
+    element.ariaBusy = "true";
+    try {
+      const [node, drawing] = await confirmed(fetchAll(), signal);
       const hadFocus = element.contains(document.activeElement);
-      fill(element, heading(model, node), drawing, facts(factsOf(model, node)));
+      fill(element, heading(model, node), drawing, facts(factsOf(model, node, hrefOf)));
       drawing.scrollLeft = (drawing.scrollWidth - drawing.clientWidth) / 2;
       if (hadFocus) element.focus({ preventScroll: true });
+      onshown(node);
     } catch (error) {
-      showProblem(element, error, () => show(id));
+      showProblem(element, error, () => draw(id, filters));
     }
+    if (!signal.aborted) element.ariaBusy = null;
   });
-  return { element, show };
+
+  /** Links to other nodes keep the list's `filters`. */
+  function show(id, filters) {
+    const wanted = JSON.stringify([id, filters]);
+    if (wanted !== shown) draw(id, filters);
+    shown = wanted;
+  }
+
+  function clear() {
+    draw.abort();
+    shown = undefined;
+    fill(element);
+  }
+
+  return { element, show, clear };
 }
 
 function heading(model, node) {
@@ -42,8 +68,10 @@ function heading(model, node) {
   );
 }
 
-function factsOf(model, node) {
-  const link = (other, text) => h("a", { href: linkTo(model, "nodes", { node: other }) }, text);
+function factsOf(model, node, hrefOf) {
+  const link = (other, text) => h("a", { href: hrefOf(other) }, text);
+  const subgraphLink = (parent, subgraph) =>
+    h("a", { href: linkTo(model, "nodes", { parent, subgraph }) }, subgraph);
   const item = (other) =>
     other
       ? h("li", link(other.id, nodeName(other)), " ", h("span.muted", other.summary))
@@ -51,7 +79,7 @@ function factsOf(model, node) {
   const links = (others) =>
     others.length ? growing(others, 8, (shown) => h("ul.mono", shown.map(item))) : null;
   const inside = node.parent && [
-    node.subgraph,
+    subgraphLink(node.parent.id, node.subgraph),
     " of ",
     link(node.parent.id, nodeName(node.parent)),
   ];
@@ -67,7 +95,7 @@ function factsOf(model, node) {
       ["Consumers", links(node.consumers)],
     ];
   }
-  const fusion = node.fused_into;
+  const { fused_into: fusion, no_kernel_reason: reason, declined_fusions: declined } = node;
   const others = fusion?.nodes.filter((other) => other.id !== node.id) ?? [];
   const fate = FATES[node.fate] ?? [
     "Fused into ",
@@ -75,11 +103,23 @@ function factsOf(model, node) {
     others.map((other, index) => [index ? ", " : " with ", link(other.id, other.summary)]),
   ];
   const attributes = Object.entries(node.attributes).map(([name, value]) =>
-    h("li", h("span.muted", name), " ", typeof value === "string" ? value : JSON.stringify(value)),
+    SUBGRAPH.test(value)
+      ? h("li", subgraphLink(node.id, name), " ", h("span.muted", value.slice(1, -1)))
+      : h("li", h("span.muted", name), " ", format.exact(value)),
   );
   return [
     ["Operator", [node.op_type, " ", h("span.muted", node.domain)]],
     ["In a run", fate],
+    ["Kernel", node.kernel ? h("code", node.kernel) : reason && `None: ${reason}`],
+    [
+      "Fusions declined",
+      declined.length
+        ? h(
+            "ul",
+            declined.map((why) => h("li", why)),
+          )
+        : null,
+    ],
     ["Inside", inside],
     ["Attributes", attributes.length ? h("ul.mono", attributes) : null],
     ["Inputs", links(node.inputs)],

@@ -1,15 +1,16 @@
-// The node browser. The server filters and pages, so the page holds only what has been seen.
+// The node browser. The address holds the filters and the chosen node, and the view follows it.
 
 import { fetchNodes } from "./api.js";
-import { fill, h, latest } from "./dom.js";
-import * as format from "./format.js";
-import { nodeName } from "./neighbourhood.js";
+import { fill, h, latest, sleep } from "./dom.js";
 import { nodeDetail } from "./node-detail.js";
-import { linkTo } from "./route.js";
-import { empty, segmented, showProblem, tail } from "./widgets.js";
+import { nodeList } from "./node-list.js";
+import { linkTo, redirect } from "./route.js";
+import { stored } from "./storage.js";
+import { quietButton, segmented } from "./widgets.js";
 
-const PAGE_SIZE = 60;
 const TYPING_PAUSE_MS = 120;
+const MAX_NAMESAKES = 1000;
+const FILTERS = ["search", "kind", "op", "parent", "subgraph"];
 const KINDS = [
   ["", "All"],
   ["operator", "Operators"],
@@ -20,84 +21,84 @@ const KINDS = [
 export function nodesView(model) {
   const search = h("input", {
     type: "search",
-    placeholder: "Search by name",
-    "aria-label": "Search nodes by name",
+    placeholder: "Search by name or operator",
+    "aria-label": "Search nodes by name or operator",
     "aria-keyshortcuts": "/",
     spellcheck: "false",
-    oninput: afterTyping,
+    oninput: () => refine({ search: search.value }),
+    onkeydown: goToFirstMatch,
   });
   const types = Object.keys(model.metadata.operator_counts).map((name) => name.split(".").at(-1));
-  const operator = h(
-    "select",
-    { "aria-label": "Operator", onchange: () => list(0) },
-    h("option", { value: "" }, "Any operator"),
-    [...new Set(types)].sort().map((type) => h("option", { value: type }, type)),
-  );
-  const kinds = segmented("Kind", KINDS, () => list(0));
-  const rows = h("ul.node-list", { "aria-label": "Nodes" });
-  const footer = h("div");
-  const scroller = h("div.scroller", rows, footer);
-  const total = h("span.muted.small", { role: "status" });
-  const detail = nodeDetail(model);
-  const nearEnd = new IntersectionObserver(
-    (entries) => entries.at(-1).isIntersecting && list(rows.children.length),
-    { root: scroller, rootMargin: "400px" },
-  );
-  let typing, selected, isListed;
+  const operator = h("select", {
+    "aria-label": "Operator",
+    onchange: () => refine({ op: operator.value }),
+  });
+  const kinds = segmented("Kind", KINDS, (kind) => refine({ kind }));
+  const scope = h("div.scope");
+  const list = nodeList(model, () => search.focus());
+  const lastChosen = stored(model, "node");
+  const revision = `${model.version} ${model.revision}`;
+  const detail = nodeDetail(model, ({ id, name }) => lastChosen.set({ id, name, revision }));
+  let filters = {};
+  let chosen, wantsFocus;
 
-  const list = latest(async (signal, offset) => {
-    nearEnd.disconnect();
-    const kind = kinds.querySelector(":checked").value;
-    const filters = { name: search.value.trim(), op: operator.value, kind };
-    try {
-      const page = await fetchNodes(model, { ...filters, offset, limit: PAGE_SIZE }, signal);
-      if (offset === 0) fill(rows).parentElement.scrollTop = 0;
-      rows.append(...page.nodes.map(row));
-      fill(total, format.plural(page.total, "node"));
-      fill(footer, !page.total && empty("Nothing matches", "Try fewer filters."));
-      if (rows.children.length < page.total) nearEnd.observe(footer);
-      select(selected ?? (page.nodes.find((node) => node.op_type) ?? page.nodes[0])?.id);
-    } catch (error) {
-      showProblem(footer, error, () => list(offset));
+  const linkWith = (details) => linkTo(model, "nodes", { ...filters, ...details });
+
+  /** New filters show their first match, but clearing them all keeps the node. */
+  function refine(changes) {
+    const isFiltered = Object.values({ ...filters, ...changes }).some(Boolean);
+    redirect(linkWith({ ...changes, node: isFiltered ? null : chosen }));
+  }
+
+  function goToFirstMatch(event) {
+    if (event.key !== "Enter" && event.key !== "ArrowDown") return;
+    event.preventDefault();
+    wantsFocus = true;
+    redirect(linkWith({}));
+  }
+
+  const follow = latest(async (signal, id) => {
+    const before = lastChosen.get();
+    if (before && before.revision !== revision) return findAgain(before, id, signal);
+    if (id !== undefined) {
+      if (id !== before?.id) lastChosen.set({ id, name: list.nameOf(id), revision });
+      detail.show(id, filters);
     }
+    if (document.activeElement === search && !wantsFocus) await sleep(TYPING_PAUSE_MS);
+    if (signal.aborted) return;
+    const isListed = await list.show(filters, id, () => follow(id));
+    if (signal.aborted || !isListed) return;
+    if (id === undefined && list.first() !== undefined) {
+      return redirect(linkWith({ node: list.first() }));
+    }
+    if (id === undefined) detail.clear();
+    else if (wantsFocus) list.focus();
+    wantsFocus = false;
   });
 
-  function afterTyping() {
-    clearTimeout(typing);
-    typing = setTimeout(list, TYPING_PAUSE_MS, 0);
-  }
-
-  function row(node) {
-    const link = h(
-      "a",
-      { href: linkTo(model, "nodes", { node: node.id }), "data-id": node.id, tabindex: -1 },
-      h("span.glyph", { "data-kind": node.kind, role: "img", "aria-label": node.kind }),
-      tail(nodeName(node)),
-      h("span.summary", node.op_type ?? node.type),
+  /** Ids belong to one file. In the model that has replaced it, the node is sought by its name. */
+  async function findAgain(before, id, signal) {
+    const isStale = before.id === id;
+    const query = { name: before.name, limit: MAX_NAMESAKES };
+    const page = isStale && before.name && (await fetchNodes(model, query).catch(() => null));
+    if (signal.aborted) return;
+    lastChosen.set(null);
+    const namesake = page?.nodes?.find((node) => node.name === before.name);
+    redirect(
+      linkWith(isStale ? { node: namesake?.id, parent: null, subgraph: null } : { node: id }),
     );
-    return h("li", link);
   }
 
-  function select(id) {
-    if (id !== selected) detail.show(id);
-    selected = id;
-    const links = [...rows.querySelectorAll("a")];
-    const current = links.find((link) => Number(link.dataset.id) === id);
-    for (const link of links) {
-      link.ariaCurrent = link === current ? "true" : null;
-      link.tabIndex = link === (current ?? links[0]) ? 0 : -1;
-    }
-  }
-
-  function moveWithArrows(event) {
-    const step = { ArrowDown: 1, ArrowUp: -1, Enter: 0 }[event.key];
-    const links = [...rows.querySelectorAll("a")];
-    const index = links.indexOf(event.target);
-    if (step === undefined || (index < 0 && event.target !== search)) return;
-    event.preventDefault();
-    const next = links[index < 0 ? 0 : Math.min(index + step, links.length - 1)];
-    (next ?? search).focus();
-    if (next) location.replace(next.href);
+  function showFilters() {
+    const { search: text = "", kind = "", op = "", parent, subgraph } = filters;
+    if (search.value !== text) search.value = text;
+    const choices = [...new Set([...types, op])].filter(Boolean).sort();
+    const options = choices.map((type) => h("option", { value: type }, type));
+    fill(operator, h("option", { value: "" }, "Any operator"), options).value = op;
+    for (const radio of kinds.querySelectorAll("input")) radio.checked = radio.value === kind;
+    const owner = h("a", { href: linkTo(model, "nodes", { node: parent }) }, `node ${parent}`);
+    const leave = quietButton("Leave", () => refine({ parent: "", subgraph: "" }));
+    fill(scope, parent && [h("p", "Inside ", h("code", subgraph), " of ", owner), leave]);
   }
 
   function searchOnSlash(event) {
@@ -109,20 +110,21 @@ export function nodesView(model) {
 
   function show(route) {
     addEventListener("keydown", searchOnSlash);
-    if (route.node) select(Number(route.node));
-    if (route.op) {
-      [operator.value, search.value, selected] = [route.op, "", undefined];
-      kinds.querySelector("input").checked = true;
-    }
-    if (route.op || !isListed) list(0);
-    isListed = true;
+    filters = Object.fromEntries(
+      FILTERS.filter((key) => route[key]).map((key) => [key, route[key]]),
+    );
+    chosen = /^\d+$/.test(route.node) ? Number(route.node) : undefined;
+    showFilters();
+    follow(chosen);
   }
 
-  const filters = h("div.filters", search, kinds, h("div.actions", operator, total));
-  const browser = h("section.card.browser", { onkeydown: moveWithArrows }, filters, scroller);
-  return {
-    element: h("div.nodes", browser, detail.element),
-    show,
-    hide: () => removeEventListener("keydown", searchOnSlash),
-  };
+  function hide() {
+    removeEventListener("keydown", searchOnSlash);
+    follow.abort();
+    detail.clear();
+  }
+
+  const controls = h("div.filters", search, kinds, h("div.actions", operator, list.total), scope);
+  const browser = h("section.card.browser", controls, list.element);
+  return { element: h("div.nodes", browser, detail.element), show, hide };
 }

@@ -1,11 +1,27 @@
 // What a model wants, whether it batches, and what its file holds.
 
-import { h } from "./dom.js";
+import { fetchModel } from "./api.js";
+import { fill, h } from "./dom.js";
 import * as format from "./format.js";
 import { linkTo } from "./route.js";
 import { bars, card, facts, figure, growing } from "./widgets.js";
 
 export function overviewView(model) {
+  const element = h("div", summary(model));
+  let shown = JSON.stringify(model);
+
+  /** The server may have turned batching off since the model was first described. */
+  async function refresh() {
+    const now = await fetchModel(model).catch(() => undefined);
+    if (!now || JSON.stringify(now) === shown) return;
+    shown = JSON.stringify(now);
+    fill(element, summary(now));
+  }
+
+  return { element, show: refresh };
+}
+
+function summary(model) {
   const { metadata, batching } = model;
   const counts = Object.entries(metadata.operator_counts);
   const total = counts.reduce((sum, [, count]) => sum + count, 0);
@@ -17,7 +33,7 @@ export function overviewView(model) {
     ["Description", metadata.description],
     ...Object.entries(metadata.properties),
   ];
-  const element = h(
+  return h(
     "div.stack",
     h(
       "div.figures",
@@ -48,7 +64,6 @@ export function overviewView(model) {
       ),
     ),
   );
-  return { element };
 }
 
 function signature(specs) {
@@ -57,7 +72,7 @@ function signature(specs) {
       "li",
       h("code", name),
       h("code.type", type),
-      labels && h("span.muted.small.labels", `Labels: ${labels.slice(0, 50).join(", ")}`),
+      labels && growing(labels, 50, (shown) => h("p.muted.small", `Labels: ${shown.join(", ")}`)),
     );
   if (!specs.length) return h("p.muted", "None");
   return growing(specs, 8, (shown) => h("ul.rows", shown.map(row)));

@@ -34,12 +34,14 @@ export function profileCard(model, steps) {
 }
 
 function byNode(model, steps) {
-  return steps.map(({ name, op_type, seconds, node_ids: [id] }) => ({
-    label: name || op_type,
-    note: name && op_type,
-    value: seconds,
-    href: id !== undefined && linkTo(model, "nodes", { node: id }),
-  }));
+  return steps.map(
+    ({ name, op_type, kernel, no_kernel_reason: reason, seconds, node_ids: [id] }) => ({
+      label: name,
+      note: [op_type, kernel, reason && `no kernel: ${reason}`].filter(Boolean).join(" · "),
+      value: seconds,
+      href: id !== undefined && linkTo(model, "nodes", { node: id }),
+    }),
+  );
 }
 
 function byOperator(steps) {

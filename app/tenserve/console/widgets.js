@@ -1,7 +1,7 @@
 // Pieces that several views share.
 
-import { askForKey } from "./key.js";
 import { fill, h } from "./dom.js";
+import * as format from "./format.js";
 
 export function card(title, ...children) {
   const [text, ...extras] = [title].flat();
@@ -11,6 +11,20 @@ export function card(title, ...children) {
 /** A name that loses its start when space is short, since paths differ at their ends. */
 export function tail(name) {
   return h("span.tail", { title: name }, h("bdi", name));
+}
+
+/** A name in full, which wraps after its slashes. */
+export function wrapping(name) {
+  const parts = name.split(/(?<=.\/)/).map((part) => [part, h("wbr")]);
+  return h("span.wrapping", parts);
+}
+
+export function notice(tone, ...text) {
+  return h(`div.notice.${tone}`, h("p", text));
+}
+
+export function quietButton(label, onclick) {
+  return h("button.quiet", { type: "button", onclick }, label);
 }
 
 export function badge(text, tone = "plain") {
@@ -36,13 +50,13 @@ export function figure(label, value, note) {
 
 /** A horizontal bar chart of `{label, note, value, text, href}` rows. */
 export function bars(rows) {
-  const largest = rows.reduce((most, row) => Math.max(most, Math.abs(row.value) || 0), 0) || 1;
+  const largest = rows.reduce((most, row) => Math.max(most, row.value), 0) || 1;
   const items = rows.map(({ label, note, value, text, href }) => {
-    const width = `${(100 * (Math.abs(value) || 0)) / largest}%`;
+    const width = `${(100 * value) / largest}%`;
     return h(
       "li",
-      h(href ? "a.label" : "span.label", { href }, tail(label), note && h("span.muted", note)),
-      h("span.track", h(value < 0 ? "span.bar.negative" : "span.bar", { style: { width } })),
+      h(href ? "a.label" : "span.label", { href }, wrapping(label), note && h("span.muted", note)),
+      h("span.track", h("span.bar", { style: { width } })),
       h("span.amount", text),
     );
   });
@@ -67,6 +81,41 @@ export function growing(items, step, render) {
   return show(step);
 }
 
+/** A line that unfolds. Its contents are made when it first does. */
+export function disclosure(line, contents) {
+  const element = h("details", h("summary", line));
+  element.addEventListener("toggle", () => element.append(h("div", contents())), { once: true });
+  return element;
+}
+
+/** Steps through `total` things, `size` at a time, or jumps to one. Absent if all fit at once. */
+export function pager(noun, total, size, onchange) {
+  if (total <= size) return null;
+  const label = `First of the ${noun} shown`;
+  const first = h("input", { type: "number", min: 0, max: total - 1, "aria-label": label });
+  const range = h("span");
+  const back = quietButton("‹", () => move(start - size));
+  const forward = quietButton("›", () => move(start + size));
+  [back.ariaLabel, forward.ariaLabel] = [`Previous ${noun}`, `Next ${noun}`];
+  let start = 0;
+
+  function draw() {
+    first.value = start;
+    fill(range, `to ${Math.min(start + size, total) - 1} of ${format.count(total)}`);
+    [back.disabled, forward.disabled] = [start === 0, start + size >= total];
+  }
+
+  function move(to) {
+    start = Math.min(Math.max(Math.trunc(to) || 0, 0), total - 1);
+    draw();
+    onchange(start);
+  }
+
+  first.onchange = () => move(first.valueAsNumber);
+  draw();
+  return h("div.pager", h("span.noun", noun), first, range, back, forward);
+}
+
 /** A choice of one among a few `[value, label]` pairs. */
 export function segmented(label, choices, onchange) {
   const name = `choice-${Math.random()}`;
@@ -79,13 +128,4 @@ export function segmented(label, choices, onchange) {
     { role: "radiogroup", "aria-label": label, onchange: changed },
     options,
   );
-}
-
-/** An error, with a way to try again. An aborted request is no error, and shows nothing new. */
-export function showProblem(element, error, retry) {
-  if (error.name === "AbortError") return;
-  const again = async () => (!error.needsKey || (await askForKey(error.message))) && retry();
-  const label = error.needsKey ? "Enter a key" : "Try again";
-  const button = retry && h("button", { type: "button", onclick: again }, label);
-  fill(element, h("div.notice.bad", { role: "alert" }, h("p", error.message), button));
 }
