@@ -58,7 +58,5 @@ def test_rotation(shape, rotated, interleaved):
         Case("RotaryEmbedding", [x, positions, *tables], attributes, 1, "com.microsoft"),
         Case("RotaryEmbedding", [x, ints(3), *tables], attributes, 1, "com.microsoft"),
     ):
-        assert kernels_used(case.model, case.feeds) == {
-            "kernels.elementwise.native.formula.evaluate"
-        }
+        assert kernels_used(case.model, case.feeds) == {"kernels.attention.rotary_native.rotate"}
         assert_kernels_agree(case.model, case.feeds)

@@ -1,62 +1,60 @@
-"""The kernel for rotary position embeddings, as one elementwise formula over both halves."""
+"""The kernel for rotary position embeddings."""
+
+from functools import lru_cache
 
 import numpy as np
 
 from tenserve_engine.device.launcher import Launcher
+from tenserve_engine.device.routine import JOBS_KEPT
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.sizes import ceil_divide
+from tenserve_engine.kernels.attention.rotary_job import ROTATE, RotaryJob
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.elementwise.bytecode import program_of
 from tenserve_engine.kernels.elementwise.copies import Copier
-from tenserve_engine.kernels.elementwise.job import EVALUATE, formula_inputs
-from tenserve_engine.kernels.elementwise.traversal import traversal
+from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.registry import KernelSite, kernel
-from tenserve_engine.kernels.strides import layout_of
-from tenserve_engine.ops.fused.formula import Formula, Operation
+from tenserve_engine.kernels.strides import Layout, layout_of, steps_over
 from tenserve_engine.ops.nn.attention.core import merge_heads
 from tenserve_engine.ops.nn.attention.rotary import Rotary
 from tenserve_engine.ops.registry import MICROSOFT
 
-_OWN, _COS, _PARTNER, _SIN, _SIGN, _STRAIGHT, _CROSSED, _SIGNED = range(8)
-_ROTATION = Formula(
-    5,
-    (
-        Operation("Mul", (_OWN, _COS)),
-        Operation("Mul", (_PARTNER, _SIN)),
-        Operation("Mul", (_CROSSED, _SIGN)),
-        Operation("Add", (_STRAIGHT, _SIGNED)),
-    ),
-)
-_SIGNS = np.array([[-1], [1]], np.float32)
+_ELEMENT_COST = 8
 
 
 class Rotator:
     """Launches the rotation of each pair of a head's elements by its position's angle."""
 
     def __init__(self, site: KernelSite, interleaved: bool) -> None:
-        self._code, self._copier = (
-            site.link(EVALUATE),
-            Copier(site),
-        )
-        self._program, self._interleaved = program_of(_ROTATION), interleaved
+        self._code, self._copier, self._interleaved = site.link(ROTATE), Copier(site), interleaved
 
     def rotate(self, launcher: Launcher, x: Array, cos: Array, sin: Array, out: Array) -> None:
-        """Write the rotation of `x` into `out`. No array is empty, and the angles fit `x`."""
-        width = 2 * cos.shape[2]
-        if width < x.shape[3]:
-            self._copier.copy(launcher, x[..., width:], out[..., width:])
-        own, target = self._halves(x[..., :width]), self._halves(out[..., :width])
-        inputs = own, cos[:, None, :, None], own[..., ::-1, :], sin[:, None, :, None], _SIGNS
-        job, table = traversal(launcher.threads, *map(layout_of, (target, *inputs)))
-        operands = formula_inputs(inputs)
-        launcher.launch(
-            self._code, job, program=self._program, layout=table, out=target, **operands
-        )
+        """Write the rotation of `x` into `out`, whose columns are adjacent.
 
-    def _halves(self, x: Array) -> Array:
-        """A view as [..., member of the pair, pair]."""
-        if self._interleaved:
-            return x.reshape(*x.shape[:3], -1, 2).swapaxes(3, 4)
-        return x.reshape(*x.shape[:3], 2, -1)
+        No array is empty, and the angles fit `x`.
+        """
+        x, cos, sin = (self._copier.with_adjacent_columns(launcher, a) for a in (x, cos, sin))
+        layouts = map(layout_of, (x, out, cos[:, None], sin[:, None]))
+        job, strides = _plan(launcher.threads, self._interleaved, *layouts)
+        launcher.launch(self._code, job, strides=strides, x=x, cos=cos, sin=sin, out=out)
+
+
+@lru_cache(maxsize=JOBS_KEPT)
+def _plan(threads: int, interleaved: bool, *layouts: Layout) -> tuple[RotaryJob, Array]:
+    batch, heads, tokens, depth = layouts[0][0]
+    cost = batch * heads * tokens * depth * _ELEMENT_COST
+    task_tokens = ceil_divide(batch * tokens, wanted_tasks(cost, threads))
+    job = RotaryJob(
+        tasks=ceil_divide(batch * tokens, task_tokens),
+        cost=cost,
+        batch=batch,
+        heads=heads,
+        tokens=tokens,
+        depth=depth,
+        pairs=layouts[2][0][3],
+        interleaved=interleaved,
+        task_tokens=task_tokens,
+    )
+    return job, np.array([steps_over(layout[0], layout) for layout in layouts], np.int64)
 
 
 @kernel("RotaryEmbedding", float32=(0, 1, 2))
