@@ -1,0 +1,1 @@
+"""Text generation beside onnxruntime-genai and llama.cpp. See README.md in this folder."""

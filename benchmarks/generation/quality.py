@@ -1,0 +1,78 @@
+"""Checks a decoder's answers on real text: python -m benchmarks.generation.quality FOLDER
+
+It compares the perplexity with ONNX Runtime's from the same file or, with --transformers, greedy
+tokens with those of the model that was exported.
+"""
+
+import argparse
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from tokenizers import Tokenizer
+
+import tenserve_engine
+from benchmarks.generation.peers import Peer
+from tenserve_engine import GenerateOptions, Generator
+
+TEXTS = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
+PASSAGE_TOKENS, PASSAGES = 512, 4
+PROMPT_LENGTHS, NEW_TOKENS = (1, 12, 100, 900), 48
+
+
+def our_logprobs(generator: Generator, ids: list[int]) -> list[float]:
+    generation = generator.add(ids, GenerateOptions(max_tokens=0, echo=True))
+    assert generation is not None
+    while not generation.finished:
+        generator.step([generation])
+    return [token.logprob or 0.0 for token in generation.echoed]
+
+
+def onnxruntime_logprobs(path: Path, passages: list[list[int]]) -> list[float]:
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    import onnxruntime
+
+    session, model = onnxruntime.InferenceSession(path), tenserve_engine.load(path)
+    pasts = [spec for spec in model.inputs if spec.name.startswith("past")]
+    _, heads, _, depth = model.outputs[1].shape
+    empty = {spec.name: np.zeros((1, heads, 0, depth), spec.dtype) for spec in pasts}
+    logprobs = []
+    for ids in passages:
+        row = np.array([ids])
+        known = {"input_ids": row, "attention_mask": row * 0 + 1, **empty}
+        known["position_ids"] = np.arange(len(ids))[None]
+        feeds = {spec.name: known[spec.name] for spec in model.inputs}
+        logits = session.run(["logits"], feeds)[0][0, :-1].astype(np.float32)
+        logits -= logits.max(1, keepdims=True)
+        own = logits[range(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(1))
+        logprobs += own.tolist()
+    return logprobs
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", type=Path, help="an export, with model.onnx and tokenizer.json")
+    parser.add_argument("--transformers", nargs=2, metavar=("PYTHON", "NAME"))
+    arguments = parser.parse_args()
+    path = arguments.folder / "model.onnx"
+    tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json"))
+    texts = [tokenizer.encode(text.read_text()).ids for text in TEXTS]
+    texts = [ids for ids in texts if len(ids) >= max(PROMPT_LENGTHS)]
+    model = tenserve_engine.load(path)
+
+    if arguments.transformers:
+        peer = Peer("transformers", *arguments.transformers, tenserve_engine.available_threads())
+        for ids, length in zip(texts, PROMPT_LENGTHS, strict=False):
+            ours = list(model.generate(ids[:length], max_tokens=NEW_TOKENS))
+            verdict = "equal" if ours == peer(ids[:length], NEW_TOKENS).tokens else "DIFFER from"
+            print(f"After {length} tokens, {NEW_TOKENS} greedy ones {verdict} transformers'")
+        peer.close()
+        return
+    passages, generator = [ids[:PASSAGE_TOKENS] for ids in texts[:PASSAGES]], model.generator()
+    own = math.exp(-np.mean([our_logprobs(generator, ids) for ids in passages]))
+    theirs = math.exp(-np.mean(onnxruntime_logprobs(path, passages)))
+    print(f"Perplexity: {own:.3f}, and {theirs:.3f} with ONNX Runtime: {own / theirs - 1:+.2%}")
+
+
+main()
