@@ -1,6 +1,7 @@
 """Steps that advance many generations at once."""
 
 import threading
+import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -9,13 +10,10 @@ import numpy as np
 from tenserve_engine.errors import EngineError, InputError
 from tenserve_engine.generation.decoder import Decoder, Piece
 from tenserve_engine.generation.options import CacheUse, GenerateOptions, Token
+from tenserve_engine.generation.pacing import Pacer
 from tenserve_engine.generation.sampling import Sampler, scored
 from tenserve_engine.ir import Array
 from tenserve_engine.runtime.options import RunOptions
-
-# The prompt tokens of one step. Others' tokens wait for them, so then they are few.
-_PROMPT_TOKENS_ALONE = 256
-_PROMPT_TOKENS_IN_COMPANY = 24
 
 
 class Generation:
@@ -83,6 +81,7 @@ class Generator:
         self.reason = reason
         """One sentence that says why or why not."""
         self._decoder = decoder
+        self._pacer = Pacer()
         self._turn = threading.Lock()
         self._books = threading.Lock()
         self._in_step: dict[Generation, Piece[Any]] = {}
@@ -130,7 +129,7 @@ class Generator:
             try:
                 with self._books:
                     self._in_step = pieces = self._plan(generations)
-                logits = self._decoder.forward(list(pieces.values()), options) if pieces else ()
+                logits = self._forward(pieces, options) if pieces else ()
                 return self._commit(pieces, logits)
             finally:
                 with self._books:
@@ -181,7 +180,7 @@ class Generator:
         if not self._live.issuperset(listed):
             raise ValueError("a generation belongs to another generator")
         pieces = {g: g._next_piece(1) for g in listed if g._is_past_prompt}
-        room = _PROMPT_TOKENS_IN_COMPANY if pieces else _PROMPT_TOKENS_ALONE
+        room = self._pacer.prompt_tokens(len(pieces))
         for generation in listed:
             if generation in pieces or room <= 0:
                 continue
@@ -194,6 +193,15 @@ class Generator:
         for piece in pieces.values():
             self._decoder.prepare(piece)
         return pieces
+
+    def _forward(
+        self, pieces: dict[Generation, Piece[Any]], options: RunOptions | None
+    ) -> Sequence[Array | EngineError]:
+        started = time.perf_counter()
+        logits = self._decoder.forward(list(pieces.values()), options)
+        prompts = [len(piece.tokens) for g, piece in pieces.items() if not g._is_past_prompt]
+        self._pacer.record(len(pieces) - len(prompts), sum(prompts), time.perf_counter() - started)
+        return logits
 
     def _commit(
         self, pieces: dict[Generation, Piece[Any]], results: Sequence[Array | EngineError]

@@ -16,6 +16,8 @@ from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops.fused.cached_attention import PAGE_TOKENS
 
 MOST_SEQUENCES = 256
+SPARE_SLOT = MOST_SEQUENCES
+"""The row of the page table that leads to a spare page, for tokens that belong to nobody."""
 # Bounds the search for a prefix, where the model is so small that the budget would not.
 _MOST_IDLE_PAGES = 1024
 _CACHE_LINE = 16
@@ -52,8 +54,10 @@ class KVCache:
     """
 
     def __init__(self, pages: int, page_floats: int, context: int) -> None:
-        self.pool = _aligned_zeros(pages * page_floats).reshape(pages, page_floats)
-        self.page_table = np.zeros((MOST_SEQUENCES, ceil_divide(context, PAGE_TOKENS)), np.int64)
+        self.pool = _aligned_zeros((pages + 1) * page_floats).reshape(-1, page_floats)
+        columns = ceil_divide(context, PAGE_TOKENS)
+        self.page_table = np.zeros((MOST_SEQUENCES + 1, columns), np.int64)
+        self.page_table[SPARE_SLOT] = self._pages = pages
         self._root = _Page(-1, None)
         self._reserved = 0
         self._free_slots = list(range(MOST_SEQUENCES))
@@ -65,12 +69,12 @@ class KVCache:
     @property
     def use(self) -> CacheUse:
         size = self.pool[0].nbytes
-        return CacheUse(self._reserved * size, len(self._idle) * size, self.pool.nbytes)
+        return CacheUse(self._reserved * size, len(self._idle) * size, self._pages * size)
 
     def reserve(self, tokens: int) -> Lease | None:
         """Room for so many tokens, or None if other leases are in the way."""
         pages = ceil_divide(tokens, PAGE_TOKENS)
-        if not self._free_slots or self._reserved + pages > len(self.pool):
+        if not self._free_slots or self._reserved + pages > self._pages:
             return None
         self._reserved += pages
         return Lease(self._free_slots.pop(), pages)

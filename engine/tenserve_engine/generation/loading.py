@@ -1,12 +1,11 @@
 """Makes the generator that suits a graph."""
 
-from dataclasses import replace
-
+from tenserve_engine.compile.pipeline import CompileOptions
 from tenserve_engine.errors import LoadError
 from tenserve_engine.generation.generator import Generator
 from tenserve_engine.generation.paged import PagedDecoder
 from tenserve_engine.generation.ports import Ports
-from tenserve_engine.generation.rewrite import Unrecognised, step_graphs
+from tenserve_engine.generation.rewrite import Unrecognised, step_graph
 from tenserve_engine.generation.serial import SerialDecoder
 from tenserve_engine.runner import Runner
 
@@ -22,13 +21,19 @@ def generator_for(runner: Runner, context: int | None, cache_bytes: int) -> Gene
     graph, operators = runner.source.graph, runner.operators
     ports = Ports.of(graph, operators)
     try:
-        graphs = step_graphs(graph, ports, operators, runner.options.cache, context, cache_bytes)
+        step = step_graph(graph, ports, operators, runner.options.cache, context, cache_bytes)
     except Unrecognised as cause:
         # A masked language model has the same inputs and outputs as a decoder with no cache.
         if not ports.gives_cache:
             raise LoadError(f"the model cannot generate: it has no past, and {cause}") from None
         return Generator(SerialDecoder(runner, ports, context, cache_bytes), str(cause))
     # Even a small model gets kernels, since BLAS rounds a row differently among other rows.
-    options = replace(runner.options, optimize=True, kernels=runner.options.kernels is not False)
-    paged = PagedDecoder(graphs, cache_bytes, operators, options)
+    kernels = runner.options.kernels is not False
+    options = CompileOptions(
+        threads=runner.options.threads,
+        cache=runner.options.cache,
+        kernels=kernels,
+        ordinary_sizes=False,
+    )
+    paged = PagedDecoder(step, cache_bytes, operators, options)
     return Generator(paged, "tokens meet only in causal attention, which reads the engine's cache")

@@ -7,9 +7,10 @@ import numpy as np
 
 from tenserve_engine.compile.pipeline import CompileOptions, compile_program
 from tenserve_engine.generation.decoder import Piece
-from tenserve_engine.generation.kv_cache import KVCache, Lease
+from tenserve_engine.generation.kv_cache import SPARE_SLOT, KVCache, Lease
 from tenserve_engine.generation.options import CacheUse
-from tenserve_engine.generation.rewrite import StepGraphs
+from tenserve_engine.generation.pacing import TOKEN_MULTIPLE
+from tenserve_engine.generation.rewrite import StepGraph
 from tenserve_engine.ir import Array, TensorType
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops import Registry
@@ -17,24 +18,24 @@ from tenserve_engine.runtime.options import RunOptions
 
 
 class PagedDecoder:
-    """All pieces share one pass through the body, and their scored rows one through the head."""
+    """All pieces share one pass, whose head runs only on the tokens that are scored."""
 
     batches = True
 
     def __init__(
-        self, graphs: StepGraphs, cache_bytes: int, operators: Registry, options: CompileOptions
+        self, step: StepGraph, cache_bytes: int, operators: Registry, options: CompileOptions
     ) -> None:
-        pages = cache_bytes // (graphs.page_floats * FLOAT32.itemsize)
-        self.context, self.vocabulary = graphs.context, graphs.vocabulary
-        self._cache = cache = KVCache(pages, graphs.page_floats, self.context)
-        tokens, _, _, page_table, pool = graphs.body.inputs
+        pages = cache_bytes // (step.page_floats * FLOAT32.itemsize)
+        self.context, self.vocabulary = step.context, step.vocabulary
+        self._cache = cache = KVCache(pages, step.page_floats, self.context)
+        tokens, _, _, page_table, pool, _ = step.graph.inputs
         page_table.type = TensorType(page_table.dtype, cache.page_table.shape)
         pool.type = TensorType(pool.dtype, cache.pool.shape)
         self._token_type = tokens.dtype
-        hidden = graphs.head.inputs[0].shape or ()
-        self._hidden_shape = [size if isinstance(size, int) else -1 for size in hidden]
-        self._body = compile_program(graphs.body, operators, options)
-        self._head = compile_program(graphs.head, operators, options)
+        self._program = compile_program(step.graph, operators, options)
+        # The second run of a size records its tape.
+        for _ in range(2):
+            self._run([0], [0], [SPARE_SLOT], [0], None)
 
     @property
     def cache(self) -> CacheUse:
@@ -60,14 +61,12 @@ class PagedDecoder:
             positions += range(lease.length, lease.length + len(own))
             slots += [lease.slot] * len(own)
             scored += range(len(tokens) - count, len(tokens))
-        inputs = [np.array([tokens], self._token_type), np.array(positions), np.array(slots)]
-        inputs += self._cache.page_table, self._cache.pool
-        (hidden,) = self._body.run(inputs, options).values()
-        logits = np.empty((0, self.vocabulary), np.float32)
-        if scored:
-            rows = hidden.reshape(len(tokens), -1)[scored].reshape(self._hidden_shape)
-            (logits,) = self._head.run([rows], options).values()
-            logits = logits.reshape(len(scored), self.vocabulary).astype(np.float32, copy=False)
+        if len(tokens) > len(pieces):
+            spare = min(-len(tokens) % TOKEN_MULTIPLE, self.context)
+            tokens += [0] * spare
+            positions += range(spare)
+            slots += [SPARE_SLOT] * spare
+        logits = self._run(tokens, positions, slots, scored or [0], options)
         ends = accumulate(piece.scored for piece in pieces)
         return [logits[end - piece.scored : end] for piece, end in zip(pieces, ends, strict=True)]
 
@@ -76,3 +75,16 @@ class PagedDecoder:
 
     def release(self, state: Lease) -> None:
         self._cache.release(state)
+
+    def _run(
+        self,
+        tokens: list[int],
+        positions: list[int],
+        slots: list[int],
+        scored: list[int],
+        options: RunOptions | None,
+    ) -> Array:
+        ids, cache = np.array([tokens], self._token_type), self._cache
+        inputs = [ids, np.array(positions), np.array(slots), cache.page_table, cache.pool]
+        (logits,) = self._program.run([*inputs, np.array(scored)], options).values()
+        return np.asarray(logits, np.float32).reshape(len(scored), self.vocabulary)

@@ -17,6 +17,7 @@ from tenserve_engine import (
     RunOptions,
     load,
 )
+from tenserve_engine.generation.pacing import Pacer
 from tests.support.decoders import VOCABULARY, Decoder
 from tests.support.generating import alone, finish, prompt_of
 
@@ -117,13 +118,23 @@ def test_a_cache_too_small_for_one_page_is_refused(model):
 
 def test_a_long_prompt_never_keeps_another_from_its_token(model):
     generator = model.generator()
-    talking = generator.add([5], GenerateOptions(max_tokens=100))
+    talking = generator.add([5], GenerateOptions(max_tokens=200))
     generator.step([talking])
     long, steps = generator.add(prompt_of(400), GenerateOptions(max_tokens=1)), 0
     while not long.finished:
         assert talking in generator.step([long, talking])
         steps += 1
-    assert steps > 10
+    assert steps > 3
+
+
+def test_pieces_of_prompts_hold_others_up_for_a_few_steps():
+    pacer = Pacer()
+    pacer.record(3, 0, 0.005)
+    for cost in 1e-4, 4e-4, 2e-3:
+        for _ in range(8):
+            tokens = pacer.prompt_tokens(3)
+            pacer.record(3, tokens, 0.005 + cost * tokens)
+        assert 1 < cost * tokens / 0.005 < 4
 
 
 def test_a_cancelled_step_may_be_repeated(model):

@@ -368,6 +368,7 @@ BUILDERS = [
     retired_image_operators,
     domain_not_imported,
     constant_defined_twice,
+    attention_in_shared_buffer,
     contrib_warp_operators,
     contrib_crop_and_resize,
     contrib_feature_hash,

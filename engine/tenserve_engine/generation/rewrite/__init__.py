@@ -25,40 +25,40 @@ from tenserve_engine.generation.rewrite.positions import (
     plain_sizes,
     score_every_token,
 )
-from tenserve_engine.ir import Dim, Graph, Shape, TensorType, Value, dims
+from tenserve_engine.ir import Dim, Graph, Node, Shape, TensorType, Value, dims
 from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ir.dtypes import FLOAT32, INT64
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.fused.cached_attention import PAGE_TOKENS
+from tenserve_engine.ops.registry import NEWEST
 from tenserve_engine.passes.attention import RULES as ATTENTION_FUSION
 from tenserve_engine.passes.rewriter import Editor, Replacement, Rule
 from tenserve_engine.storage.cache import Cache
 
-__all__ = ["StepGraphs", "Unrecognised", "step_graphs"]
+__all__ = ["StepGraph", "Unrecognised", "step_graph"]
 
 # Without a past, checking a mask takes the square of the context.
 _LONGEST_WITHOUT_PAST = 4096
 _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "MatMulBnb4")
 
 
-class StepGraphs(NamedTuple):
-    body: Graph
-    """From tokens, positions, slots, the page table and the pool, to a row for each token."""
-    head: Graph
-    """From any of those rows to their logits."""
+class StepGraph(NamedTuple):
+    graph: Graph
+    """From tokens, positions, slots, the page table, the pool and the indices of the tokens to
+    score, to the logits of those."""
     context: int
     vocabulary: int
     page_floats: int
 
 
-def step_graphs(
+def step_graph(
     graph: Graph, ports: Ports, operators: Registry, cache: Cache, context: int, cache_bytes: int
-) -> StepGraphs:
+) -> StepGraph:
     """Raises `Unrecognised`, with the reason, for a decoder that cannot be rewritten."""
     if operators.replaces_built_ins:
         raise Unrecognised("custom operators replace some of the standard's")
 
-    def rewritten(has_past: bool) -> StepGraphs:
+    def rewritten(has_past: bool) -> StepGraph:
         one = _for_one_sequence(graph, ports, has_past)
         passes.keep_narrow(one.graph, operators, cache)
         longest = context if has_past else min(context, _LONGEST_WITHOUT_PAST)
@@ -66,12 +66,12 @@ def step_graphs(
         assumptions = Assumptions([one.extent])
         try:
             with np.errstate(all="ignore"), assumptions.recording():
-                graphs = _rewritten(one, lengths, operators, cache_bytes)
+                step = _rewritten(one, lengths, operators, cache_bytes)
         finally:
             one.graph.unlink()
         if not lengths.bear_out(assumptions):
             raise Unrecognised("its shapes are not the same function of lengths for all lengths")
-        return graphs
+        return step
 
     # A merged export's branch with a past is often traced for one token. The other one will do.
     is_merged = any(counter.name == USES_CACHE for counter in ports.counters)
@@ -83,7 +83,7 @@ def step_graphs(
 
 def _rewritten(
     one: "_OneSequence", lengths: Lengths, operators: Registry, cache_bytes: int
-) -> StepGraphs:
+) -> StepGraph:
     graph, (_, count) = one.graph, one.extent.shape or ()
     passes.canonicalize(graph, operators)
     passes.apply_rules(ATTENTION_FUSION, graph, operators)
@@ -122,8 +122,16 @@ def _rewritten(
     body, head = _cut_at_head(graph)
     _require_tokenwise(body, operators)
     _require_tokenwise(head, operators)
-    _, vocabulary = (_row_size(value, count) for value in (*head.inputs, *head.outputs))
-    return StepGraphs(body, head, lengths.context, vocabulary, cached.page_floats)
+    (hidden,), (logits,) = head.inputs, head.outputs
+    *leading, vocabulary = logits.shape or (None,)
+    if [size for size in leading if size != 1] != [count] or not isinstance(vocabulary, int):
+        raise Unrecognised("its logits are not a row of a fixed size for each token")
+    scored = Value("scored", TensorType(INT64, (dims.symbol("scored"),)))
+    axis = [type(size) is int for size in hidden.shape or ()].index(False)
+    pick = Node("Gather", [*body.outputs, scored], [hidden], {"axis": axis}, NEWEST)
+    pick.origins = head.nodes[-1].origins
+    step = Graph([*body.inputs, scored], [logits], [*body.nodes, pick, *head.nodes])
+    return StepGraph(step, lengths.context, vocabulary, cached.page_floats)
 
 
 def _insist_on(rules: list[Rule], graph: Graph, operators: Registry) -> None:
@@ -208,14 +216,6 @@ def _cut_at_head(graph: Graph) -> tuple[Graph, Graph]:
             body.nodes.sort(key=lambda n: any(value.producer for value in n.operands))
             return body, graph.extract(list(needed), graph.outputs)
     raise Unrecognised("its logits do not come from one last product")
-
-
-def _row_size(value: Value, count: Dim) -> int:
-    """The last size of a value that is a plain row for each token."""
-    *leading, size = value.shape or (None,)
-    if [own for own in leading if own != 1] != [count] or not isinstance(size, int):
-        raise Unrecognised(f"{value.name!r} is not a row of a fixed size for each token")
-    return size
 
 
 def _require_tokenwise(graph: Graph, operators: Registry) -> None:

@@ -66,7 +66,7 @@ class Lengths:
 
     def bear_out(self, assumptions: Assumptions) -> bool:
         """Whether what shape inference assumed of `extent` is true within the context."""
-        return all(assumptions.hold([_of_both_lengths(*probe)]) for probe in self._probes())
+        return all(assumptions.hold([probe]) for probe in self._probes())
 
     def window(self, masks: Sequence[Value], *, causal: bool, window: int) -> int:
         """How many keys a token sees under an operator's masks and settings; 0 for all."""

@@ -8,9 +8,16 @@ merged in order. So a token's result has the same bits in a prompt, in a step, o
 import math
 
 from tenserve_engine.device.jit import maths
-from tenserve_engine.device.jit.compiler import implements, inlined, routine
+from tenserve_engine.device.jit.compiler import implements, inlined
 from tenserve_engine.device.jit.pointers import Floats, Ints, address_of, as_floats, as_table
-from tenserve_engine.device.jit.tracing import Term, Variable, at_least, both_ways, fma, traced
+from tenserve_engine.device.jit.tracing import (
+    Term,
+    Variable,
+    at_least,
+    both_ways,
+    fma,
+    traced,
+)
 from tenserve_engine.device.jit.vectors import Span, spans
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.attention.cached_job import (
@@ -80,12 +87,12 @@ def attend(
     while token < stop:
         count, position = _run_length(slots, token, stop), positions[token]
         pages, rows = page_table + slots[token] * job.table_stride, count * job.group
-        for row in range(rows):
-            own_token, own_head = token + row // job.group, head * job.group + row % job.group
-            query_rows[row] = (
-                queries + own_token * job.query_token_stride + own_head * job.query_head_stride
-            )
-            _begin(summaries + row * stride, job.value_depth, sinks, own_head)
+        for index in range(count):
+            query = queries + (token + index) * job.query_token_stride
+            for member in range(job.group):
+                row, own_head = index * job.group + member, head * job.group + member
+                query_rows[row] = query + own_head * job.query_head_stride
+                _begin(summaries + row * stride, job.value_depth, sinks, own_head)
         first_chunk = _first_key(position, job.window) // CHUNK_KEYS + part
         last_chunk = (position + count - 1) // CHUNK_KEYS
         for chunk in range(first_chunk, last_chunk + 1, max(job.parts, 1)):
@@ -97,9 +104,11 @@ def attend(
             for row in range(0 if job.parts > 1 else rows):
                 if results[row * stride + _TOTAL] != 0:
                     _merge(summaries + row * stride, results + row * stride, job.value_depth)
-        for row in range(0 if job.parts > 1 else rows):
-            place = (token + row // job.group) * heads + head * job.group + row % job.group
-            _finish(summaries + row * stride, job.value_depth, out + place * job.value_depth)
+        for index in range(0 if job.parts > 1 else count):
+            target = out + ((token + index) * heads + head * job.group) * job.value_depth
+            for member in range(job.group):
+                summary = summaries + (index * job.group + member) * stride
+                _finish(summary, job.value_depth, target + member * job.value_depth)
         token += count
 
 
@@ -160,14 +169,15 @@ def _summarize(
                 scores + base + column, job.score_stride,
             )  # fmt: skip
 
-    for row in range(rows):
-        line = score_rows[row] = scores + row * job.score_stride
-        own = position + row // job.group
-        low = min(max(start, _first_key(own, job.window)), stop)
-        high = max(min(stop, own + 1), low)
-        fill(line + start, low - start, 0.0)
-        _weigh(line + low, high - low, job.scale, job.softcap, summaries + row * job.summary_stride)
-        fill(line + high, stop - high, 0.0)
+    for index in range(count):
+        low = min(max(start, _first_key(position + index, job.window)), stop)
+        high = max(min(stop, position + index + 1), low)
+        for row in range(index * job.group, (index + 1) * job.group):
+            line = score_rows[row] = scores + row * job.score_stride
+            summary = summaries + row * job.summary_stride
+            fill(line + start, low - start, 0.0)
+            _weigh(line + low, high - low, job.scale, job.softcap, summary)
+            fill(line + high, stop - high, 0.0)
 
     upcoming = min((chunk + job.parts) * CHUNK_KEYS, position + count - 1) // PAGE_TOKENS
     for number in range(first, last + 1):
@@ -200,7 +210,7 @@ def _first_key(position: int, window: int) -> int:
     return max(position + 1 - window, 0) if window else 0
 
 
-@routine
+@inlined
 def _begin(summary: Floats, depth: int, sinks: Floats, head: int) -> None:
     """The summary of no keys. A sink is a score with no value."""
     summary[_LARGEST], summary[_TOTAL] = -math.inf, 0.0
