@@ -20,6 +20,7 @@ from tenserve_engine.ops.flow.operands import (
 )
 from tenserve_engine.ops.registry import Body, op
 from tenserve_engine.ops.site import Site, Unknown, normalize_axis
+from tenserve_engine.ops.tensor.joining import concat
 
 
 def _empty_type(site: Site) -> Types:
@@ -134,7 +135,7 @@ def concat_from_sequence(sequence: list[Array], /, *, axis: int, new_axis: int =
     _check_alike(sequence)
     axis = normalize_axis(axis, sequence[0].ndim + bool(new_axis))
     reserve(_bytes_in(sequence))
-    return np.stack(sequence, axis) if new_axis else np.concatenate(sequence, axis)
+    return np.stack(sequence, axis) if new_axis else concat(*sequence, axis=axis)
 
 
 def _mapped_types(site: Site) -> Types:

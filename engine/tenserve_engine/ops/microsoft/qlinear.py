@@ -14,7 +14,7 @@ from tenserve_engine.ops.nn.quantized import products
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear, round_to
 from tenserve_engine.ops.nn.softmax import flattened, softmax
 from tenserve_engine.ops.nn.windows import PoolingWindow, Window
-from tenserve_engine.ops.registry import MICROSOFT, op
+from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor import activations, arithmetic, joining, logic
@@ -270,10 +270,9 @@ class QLinearConv:
         return _in_layout(lambda image: self.convolution(image, *others), self.channels_last)(x)
 
 
-def _joined_shape(site: Site) -> Shape:
+def _joined_shape(site: Site) -> PartialShape:
     shapes = [site.shape(position) for position in range(2, len(site.node.inputs), 3)]
-    axis = normalize_axis(site["axis"], len(shapes[0]))
-    return *shapes[0][:axis], sum(shape[axis] for shape in shapes), *shapes[0][axis + 1 :]
+    return joining.concatenated_shape(shapes, site["axis"])
 
 
 def _joined_rows(site: Site, position: int, axis: int) -> int | None:

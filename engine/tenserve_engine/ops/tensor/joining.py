@@ -7,7 +7,7 @@ from itertools import accumulate, chain, compress, pairwise
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Dim, dims
+from tenserve_engine.ir import Array, Dim, Shape, dims
 from tenserve_engine.ir.assumptions import assume_equal, assume_nonnegative
 from tenserve_engine.ops.batch_rules import all_but, broadcasting
 from tenserve_engine.ops.budget import reserve
@@ -44,15 +44,18 @@ def _size_off_axis(lengths: Sequence[Dim], sizes: Sequence[Dim]) -> Dim:
     return dims.apply(_first_present, *chain.from_iterable(parts))
 
 
-def _concat_shape(site: Site) -> PartialShape:
-    shapes = [site.value(position).shape for position in site.given]
+def concatenated_shape(shapes: Sequence[Shape | None], axis: int) -> PartialShape:
     columns = list(zip(*(shape for shape in shapes if shape is not None), strict=True))
-    axis = normalize_axis(site["axis"], len(columns))
+    axis = normalize_axis(axis, len(columns))
     lengths = columns.pop(axis)
     if None in shapes and not assume_nonnegative(sum(lengths) - 1):
         return (None,) * (len(columns) + 1)
     sizes = [_size_off_axis(lengths, column) for column in columns]
     return *sizes[:axis], None if None in shapes else sum(lengths), *sizes[axis:]
+
+
+def _concat_shape(site: Site) -> PartialShape:
+    return concatenated_shape([site.value(position).shape for position in site.given], site["axis"])
 
 
 @op("Concat", since=4, shape=_concat_shape, values=computed_symbolically(), rows=all_but("axis"))
