@@ -24,6 +24,7 @@ from tenserve.commands.terminal import (
 )
 from tenserve.errors import InvalidRequest
 from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.scheduling.joining import packing_of
 from tenserve_engine import Description, InputError, LoadError, Model, describe, load
 
 _SERVER = "http://127.0.0.1:8000"
@@ -43,8 +44,10 @@ def build_report(file: ModelFile, *, dims: Mapping[str, int], with_nodes: bool) 
             "problem": description.problem,
             "unsupported_operators": description.unsupported_operators,
         }
+    packing = packing_of(model)
     report: dict[str, Any] = _facts(file, model) | {
         "batching": {"safe": model.batching.safe, "reason": model.batching.reason},
+        "packing": {"packs": packing.packs, "reason": packing.reason},
         **task_facts(file, model),
     }
     url = f"{_SERVER}/v2/models/{quote(file.name, safe='')}"
@@ -65,6 +68,7 @@ def _facts(file: ModelFile, model: Model | Description) -> dict[str, Any]:
         "outputs": [spec.to_json() for spec in model.outputs],
         "metadata": model.metadata.to_json(),
         "batching": None,
+        "packing": None,
         "problem": None,
         "unsupported_operators": [],
         **NO_TASK,
@@ -111,6 +115,9 @@ def print_report(report: Mapping[str, Any], argument: str) -> None:
     if batching := report["batching"]:
         print_heading(f"Batching: {'safe' if batching['safe'] else 'off'}")
         print_line(f"  {batching['reason']}")
+    if packing := report["packing"]:
+        print_heading(f"Packing of unequal lengths: {'on' if packing['packs'] else 'off'}")
+        print_line(f"  {packing['reason']}")
     if task := report["task"]:
         print_table(f"Task: {task['name']}", ((k, _shortened(v)) for k, v in task_rows(task)))
     elif report["task_problem"]:

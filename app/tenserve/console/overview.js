@@ -22,7 +22,7 @@ export function overviewView(model) {
 }
 
 function summary(model) {
-  const { metadata, batching } = model;
+  const { metadata, batching, packing } = model;
   const counts = Object.entries(metadata.operator_counts);
   const total = counts.reduce((sum, [, count]) => sum + count, 0);
   const opsets = Object.entries(metadata.opsets).map((pair) => pair.join(" "));
@@ -42,8 +42,8 @@ function summary(model) {
       figure("Operators", format.count(total), format.plural(counts.length, "type")),
       figure(
         "Batching",
-        batching.enabled ? "On" : "Off",
-        `${batching.safe ? "" : "not "}proved safe`,
+        batching.enabled || packing.enabled ? "On" : "Off",
+        packing.enabled ? "at any lengths" : `${batching.safe ? "" : "not "}proved safe`,
       ),
     ),
     h(
@@ -53,6 +53,7 @@ function summary(model) {
         card("Inputs", signature(model.inputs)),
         card("Outputs", signature(model.outputs)),
         card("Batching", h("p.verdict", { "data-safe": batching.safe }, batching.reason)),
+        packing.packs && card("Packing", h("p", packing.reason)),
       ),
       h(
         "div.stack",

@@ -48,6 +48,12 @@ class BatchingVerdict(TypedDict):
     enabled: bool
 
 
+class PackingVerdict(TypedDict):
+    packs: bool
+    reason: str
+    enabled: bool
+
+
 class ModelMetadata(Description):
     name: str
     versions: list[str]
@@ -58,6 +64,7 @@ class ModelMetadata(Description):
     defaults: NotRequired[list[TensorMetadata]]
     outputs: list[TensorMetadata]
     batching: BatchingVerdict
+    packing: PackingVerdict
     metadata: dict[str, Any]
 
 
@@ -154,7 +161,12 @@ def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
         "batching": {
             "safe": verdict.safe,
             "reason": verdict.reason,
-            "enabled": bool(model.rows.joiners),
+            "enabled": verdict.safe and bool(model.rows.joiners),
+        },
+        "packing": {
+            "packs": model.packing.packs,
+            "reason": model.packing.reason,
+            "enabled": model.packs,
         },
         "metadata": model.metadata.to_json(),
         "task": abilities["task"],

@@ -6,6 +6,7 @@ import time
 from tenserve.serving.repository.config import ModelConfig
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.serving.scheduling.compute_lane import ComputeLane
+from tenserve.serving.scheduling.joining import Pack, packing_of
 from tenserve.serving.scheduling.lane import Lane
 from tenserve.serving.scheduling.row_lane import RowLane
 from tenserve.serving.statistics import Statistics
@@ -49,6 +50,7 @@ class ServedModel:
         self.outputs = {spec.name: spec for spec in engine.outputs}
         self.output_names = frozenset(self.outputs)
 
+        self.packing = packing_of(engine)
         self.rows = RowLane(self.name, engine, config, statistics, threads)
         self.computations = ComputeLane()
         self.lanes: list[Lane] = [self.rows, self.computations]
@@ -62,6 +64,11 @@ class ServedModel:
         batching = self.engine.batching
         axes = {*batching.input_axes.values(), *batching.output_axes.values()}
         return self.config.max_batch_size if self.rows.joiners and axes == {0} else 0
+
+    @property
+    def packs(self) -> bool:
+        """Whether its calls of unequal length share runs."""
+        return any(isinstance(joiner, Pack) for joiner in self.rows.joiners)
 
     @property
     def waiting(self) -> int:

@@ -76,7 +76,7 @@ class Loader:
             )
             model.warnings += label_warnings
             _report_task(model)
-            engine.prepare()
+            engine.prepare(packed=model.packs)
             if problem := _warm_up(model, None if is_alone else 1):
                 if settings.strict_readiness:
                     raise SetupError(problem)

@@ -1,14 +1,16 @@
 """The ways in which calls share a run of the engine. Nothing here waits or keeps state."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from tenserve.serving.calls import Call
-from tenserve_engine import Batching, Model, RunOptions, RunResult
+from tenserve_engine import Batching, Model, Packing, RunOptions, RunResult, ValueSpec
 
 _MAX_COMPARED_BYTES = 2**18
+_TOKENS = "tokens"
+"""The kind and the key of every packed call."""
 
 
 class Shape(NamedTuple):
@@ -53,7 +55,22 @@ class Joiner(Protocol):
 
 def joiners_for(engine: Model) -> list[Joiner]:
     """The joiners that a model is proved to allow, best first."""
-    return [Concat(engine)] if engine.batching.safe else []
+    concat = Concat(engine) if engine.batching.safe else None
+    pack = Pack(engine, concat) if packing_of(engine).packs else None
+    return [joiner for joiner in (pack, concat) if joiner]
+
+
+def packing_of(engine: Model) -> Packing:
+    """Whether the service packs a model's calls. It is slow the first time."""
+    axes = engine.batching.input_axes
+    if engine.batching.safe and all(_has_one_size(spec, axes[spec.name]) for spec in engine.inputs):
+        return Packing(False, "its requests cannot differ in length, so they are simply joined")
+    return engine.packing
+
+
+def _has_one_size(spec: ValueSpec, batch_axis: int | None) -> bool:
+    sizes = enumerate(spec.shape or ())
+    return all(isinstance(size, int) for axis, size in sizes if axis != batch_axis)
 
 
 class Solo:
@@ -126,6 +143,49 @@ class Concat:
                     own[name] = _rows(value, axes[name], begin, end)
             results.append(own)
         return results
+
+
+class Pack:
+    """Gives calls of any lengths one pass, with no padding. Their size is counted in tokens."""
+
+    def __init__(self, engine: Model, concat: Concat | None) -> None:
+        """Without `concat`, a call's rows may depend on each other, and it is never cut."""
+        self._engine, self._packing, self._concat = engine, engine.packing, concat
+
+    def classify(self, call: Call) -> Shape | None:
+        tokens = self._packing.tokens(call.inputs)
+        if tokens is None or len(call.inputs) != len(self._engine.inputs):
+            return None
+        joined = self._concat.classify(call) if self._concat else None
+        if joined is None or tokens % joined.rows:
+            return Shape(self, _TOKENS, _TOKENS, 1, tokens)
+        return Shape(self, _TOKENS, _TOKENS, joined.rows, tokens // joined.rows, divisible=True)
+
+    def run(
+        self, parts: Sequence[Rows], outputs: list[str] | None, options: RunOptions
+    ) -> list[RunResult]:
+        if self._concat and self._are_alike(parts, self._concat):
+            return self._concat.run(parts, outputs, options)
+        requests = [self._inputs_of(part) for part in parts]
+        results = self._engine.run_many(requests, outputs=outputs, options=options)
+        for part, result in zip(parts, results, strict=True):
+            for name in result.keys() - part.call.outputs:
+                del result[name]
+        return results
+
+    @staticmethod
+    def _are_alike(parts: Sequence[Rows], concat: Concat) -> bool:
+        """Whether they can simply be joined, which costs less for each of them."""
+        if len({part.shape.row_size for part in parts}) > 1:
+            return False
+        keys = {shape and shape.key for shape in (concat.classify(part.call) for part in parts)}
+        return len(keys) == 1 and None not in keys
+
+    def _inputs_of(self, part: Rows) -> Mapping[str, Any]:
+        if part.stop - part.start == part.shape.rows:
+            return part.call.inputs
+        axes = self._engine.batching.input_axes
+        return {name: _join([part], name, axis) for name, axis in axes.items()}
 
 
 def rejoined(results: Sequence[RunResult], batching: Batching) -> RunResult:
