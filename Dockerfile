@@ -28,6 +28,7 @@ COPY --from=build /opt/tenserve /opt/tenserve
 COPY deploy/healthcheck.py /opt/tenserve/
 ENV PATH=/opt/tenserve/bin:$PATH \
     PYTHONUNBUFFERED=1 \
+    HF_HOME=/var/cache/tenserve/huggingface \
     TENSERVE_HOST=0.0.0.0 \
     TENSERVE_DEFAULT_MODELS=/models \
     TENSERVE_CACHE_DIR=/var/cache/tenserve

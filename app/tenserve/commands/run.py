@@ -59,7 +59,7 @@ def run(
     ] = None,
 ) -> None:
     """Run a model on texts, images, a CSV file, tensors or generated inputs, with no server."""
-    from tenserve.commands import run_files, run_report, run_sources, run_tables, run_tasks
+    from tenserve.commands import run_files, run_report, run_sources
     from tenserve.commands.model_file import locate
     from tenserve.commands.terminal import reporting_errors
     from tenserve_engine import RunOptions, available_threads, load
@@ -78,6 +78,8 @@ def run(
         sources = [run_sources.identify(loaded, argument, stdin) for argument in inputs or ()]
         asked = None
         if any(source.kind != "tensors" for source in sources):
+            from tenserve.commands import run_tables, run_tasks
+
             choices = run_tasks.Choices(
                 columns=column or (),
                 query=query,

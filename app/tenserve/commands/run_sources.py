@@ -12,8 +12,8 @@ import numpy as np
 
 from tenserve.commands.run_files import looks_like_json
 from tenserve.errors import InvalidRequest
-from tenserve.tasks.images import image_format
-from tenserve.tasks.text import takes_text
+from tenserve.tasks.image_files import image_format
+from tenserve.tasks.signature import takes_text
 from tenserve.wire.documents import read_json
 from tenserve_engine import InputError, Model
 

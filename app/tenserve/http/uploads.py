@@ -8,7 +8,7 @@ import msgspec
 from tenserve.errors import InvalidRequest
 from tenserve.http.exchange import Exchange
 from tenserve.protocol.task_messages import MAX_INPUTS
-from tenserve.tasks.images import image_format
+from tenserve.tasks.image_files import image_format
 
 T = TypeVar("T", bound=msgspec.Struct)
 

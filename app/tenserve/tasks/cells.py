@@ -1,4 +1,4 @@
-"""Reads the cells of a column, as JSON or a spreadsheet gives them."""
+"""Reads cells, as JSON or a spreadsheet gives them."""
 
 import math
 import re
@@ -34,17 +34,18 @@ _NUMBERS = {".": _number_pattern(".", ","), ",": _number_pattern(",", ".")}
 
 
 class BadCell(ValueError):
-    """The message says what is wrong with a cell; `row` is its place in the block."""
+    """The message says what is wrong with a cell; `index` is its place among those read."""
 
-    row = 0
+    index = 0
 
 
 @dataclass(frozen=True)
-class Column:
-    name: str
+class CellType:
+    """What the cells of one input become."""
+
     dtype: DType
     categories: frozenset[str] = frozenset()
-    """The texts that the model knows for it."""
+    """The texts that the model knows for the input."""
 
     @property
     def kind(self) -> str:
@@ -52,27 +53,32 @@ class Column:
         return kinds.get(self.dtype, "integer" if integer_range(self.dtype) else "number")
 
     def read(self, cells: Sequence[Any], mark: DecimalMark) -> np.ndarray:
-        """Raises `BadCell` for the first cell that the column's type cannot hold."""
-        if self.kind == "number" and (numbers := self._plain_numbers(cells, mark)) is not None:
+        """Raises `BadCell` for the first cell that the type cannot hold."""
+        if self.dtype.kind in "fi" and (numbers := self._plain_numbers(cells, mark)) is not None:
             return numbers
         values: list[Any] = []
         try:
             for cell in cells:
                 values.append(self._text(cell) if self.dtype == TEXT else self._number(cell, mark))
         except BadCell as error:
-            error.row = len(values)
+            error.index = len(values)
             raise
         return np.array(values, self.dtype)
 
     def _plain_numbers(self, cells: Sequence[Any], mark: DecimalMark) -> np.ndarray | None:
         """A quick reading of the usual case, or None if any cell needs a closer look."""
         types = set(map(type, cells))
-        if types == {str} and mark == "." and "_" not in "".join(cells):
-            cells = [cell or None for cell in cells]
-        elif not types <= _PLAIN_TYPES:
+        if types == {str}:
+            text = "".join(cells)
+            if "_" in text or ("." in text and mark != "."):
+                return None
+            if mark == ",":
+                cells = [cell.replace(",", ".") for cell in cells]
+            cells = [None if cell in _MISSING else cell for cell in cells]
+        elif not types <= (_PLAIN_TYPES if self.dtype.kind == "f" else {int}):
             return None
-        with suppress(ValueError, OverflowError), np.errstate(over="ignore"):
-            numbers = np.array(cells, np.float64).astype(self.dtype)
+        with suppress(ValueError, TypeError, OverflowError), np.errstate(over="ignore"):
+            numbers = np.array(cells, self.dtype)
             return None if np.isinf(numbers).any() else numbers
         return None
 

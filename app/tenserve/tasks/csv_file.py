@@ -17,7 +17,9 @@ from tenserve.tasks.column_names import match_names
 _DELIMITERS = "\t;|,"
 _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ROWS_SEARCHED = 50
-_ROWS_SAMPLED = 10_000
+_CELLS_SAMPLED = 2**18
+_MAX_COLUMNS = 2**17
+_LINES_A_CHECK = 2**14
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -29,11 +31,14 @@ class Line(NamedTuple):
 class CsvFile:
     """Its table is found by `find_header` or `find_matrix`, and can then be read many times."""
 
-    def __init__(self, data: bytes, encoding: str | None = None) -> None:
+    def __init__(
+        self, data: bytes, encoding: str | None = None, check: Callable[[], None] = lambda: None
+    ) -> None:
+        """`check` is called every few thousand lines, and raises to stop the reading."""
         if data.startswith(_WORKBOOKS):
             raise InvalidRequest("this is a workbook or an archive; save the sheet as CSV")
         csv.field_size_limit(2**31 - 1)
-        self._data = data
+        self._data, self._check = data, check
         self._encoding = encoding or detect_encoding(data)
         self.header: list[str] = []
         self._delimiter = ","
@@ -52,7 +57,7 @@ class CsvFile:
 
     def find_header(self, names: Sequence[str]) -> None:
         """Take the first row that has the most of `names`, under the delimiter that gives most."""
-        self._find(lambda cells: len(match_names(names, cells)))
+        self._find(lambda cells: len(match_names(names, cells)), len(names))
         self._skipped += 1
 
     def find_matrix(self, width: int | None, *, is_text: bool) -> None:
@@ -62,7 +67,7 @@ class CsvFile:
             is_row = _filled(cells) > 1 or (len(cells) > 1 and any(map(is_number, cells)))
             return is_row + (is_row and width in (len(cells), _filled(cells)))
 
-        self._find(score)
+        self._find(score, 2)
         if self._skipped and any(map(is_number, self.header)):
             # Without a header, nothing shows that the rows above are not data.
             self._skipped, self.header = 0, next(self._rows(self._delimiter)).cells
@@ -91,16 +96,17 @@ class CsvFile:
     def decimal_mark(self, places: Sequence[int]) -> DecimalMark:
         """That of the first number in these columns that shows it, as 1,5 does and 1,500 not."""
         commas = False
-        for line in islice(self.lines(), _ROWS_SAMPLED):
+        for line in islice(self.lines(), _CELLS_SAMPLED // (len(places) or _CELLS_SAMPLED) + 1):
             for place in places:
                 if mark := decimal_mark_of(line.cells[place]):
                     return mark
                 commas = commas or "," in line.cells[place]
         return None if commas or self._delimiter == ";" else "."
 
-    def _find(self, score: Callable[[list[str]], int]) -> None:
+    def _find(self, score: Callable[[list[str]], int], perfect: int) -> None:
         best = None
         for delimiter in _DELIMITERS:
+            seen = 0
             with suppress(_Malformed):
                 for index, (_, cells) in enumerate(islice(self._rows(delimiter), _ROWS_SEARCHED)):
                     points = score(cells)
@@ -109,6 +115,8 @@ class CsvFile:
                     if best is None or rank > best:
                         best = rank
                         self._delimiter, self._skipped, self.header = delimiter, index, cells
+                    if points == perfect or (seen := seen + len(cells)) > _MAX_COLUMNS:
+                        break
         if best is None:
             next(self._rows(","), None)
             raise InvalidRequest("the CSV is empty")
@@ -121,7 +129,12 @@ class CsvFile:
                 text.seek(0)
             reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, strict=True)
             for cells in reader:
-                if _filled(cells) and not (number == 1 and re.fullmatch("sep=.?", cells[0])):
+                if len(cells) > _MAX_COLUMNS:
+                    raise _Malformed(f"line {number} has more than {_MAX_COLUMNS} cells")
+                if not number % _LINES_A_CHECK:
+                    self._check()
+                is_filled = cells and "".join(cells).strip()
+                if is_filled and not (number == 1 and re.fullmatch("sep=.?", cells[0])):
                     yield Line(number, cells)
                 number = reader.line_num + 1
         except csv.Error as error:
@@ -131,7 +144,7 @@ class CsvFile:
 
 
 class _Malformed(InvalidRequest):
-    pass
+    """A line cannot be read with one delimiter, though it may be with another."""
 
 
 def detect_encoding(data: bytes) -> str:

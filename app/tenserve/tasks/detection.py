@@ -9,11 +9,10 @@ from tenserve.tasks.config import TaskConfig, TaskName
 from tenserve.tasks.embedding import SENTENCE_OUTPUTS, TOKEN_OUTPUTS, Embedder
 from tenserve.tasks.entities import EntityTagger
 from tenserve.tasks.folder import Folder
-from tenserve.tasks.images import ImageClassifier, takes_images
-from tenserve.tasks.outputs import find_output, first_output, width_of
+from tenserve.tasks.images import ImageClassifier
 from tenserve.tasks.preprocessor import has_preprocessor
+from tenserve.tasks.signature import find_output, first_output, takes_images, takes_text, width_of
 from tenserve.tasks.steps import Task
-from tenserve.tasks.text import takes_text
 from tenserve.tasks.tokenizer import has_tokenizer
 from tenserve_engine import Model
 

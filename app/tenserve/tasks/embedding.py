@@ -10,8 +10,8 @@ from msgspec import Struct
 from tenserve.errors import InvalidRequest, SetupError
 from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.folder import Folder
-from tenserve.tasks.outputs import find_output, first_output, width_of
 from tenserve.tasks.pooling import Layer, Modules, normalize, pool
+from tenserve.tasks.signature import find_output, first_output, width_of
 from tenserve.tasks.steps import Outputs, Step
 from tenserve.tasks.text import TextEncoder, Tokens
 from tenserve_engine import Model

@@ -5,7 +5,6 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from statistics import fmean
 from typing import Any, ClassVar
 
 from tenserve.errors import InvalidRequest
@@ -76,7 +75,7 @@ class EntityTagger:
         entities: list[Entity] = []
         for label, first, last in _spans(tags):
             start, end = words[first].start, words[last].end
-            score = fmean(sureness[first : last + 1])
+            score = sum(sureness[first : last + 1]) / (last + 1 - first)
             entities.append(
                 {
                     "label": label,

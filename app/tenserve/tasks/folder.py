@@ -90,8 +90,11 @@ class Folder:
         return self._documents[name]
 
     def parse(self, name: str, form: type[T]) -> T:
-        """A JSON file as a `msgspec` type. An absent file counts as an empty object."""
+        """A JSON file as a `msgspec` type. An absent file is empty, and a null key absent."""
+        document = self.read_json(name) if self.find(name) else {}
+        if isinstance(document, dict):
+            document = {key: value for key, value in document.items() if value is not None}
         try:
-            return msgspec.convert(self.read_json(name) if self.find(name) else {}, form)
+            return msgspec.convert(document, form, strict=False)
         except msgspec.ValidationError as error:
             raise SetupError(f"{name}: {error}") from None

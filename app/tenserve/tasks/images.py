@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
@@ -13,8 +13,10 @@ from tenserve.errors import InvalidRequest, SetupError, TooLarge
 from tenserve.tasks.architecture import Architecture
 from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.folder import Folder
+from tenserve.tasks.image_files import converted, image_format, upright
 from tenserve.tasks.labels import Head, Scored
 from tenserve.tasks.preprocessor import load_preprocessor
+from tenserve.tasks.signature import takes_images
 from tenserve.tasks.steps import Step
 from tenserve_engine import Model
 
@@ -72,7 +74,7 @@ class ImageClassifier:
         image = self._open(file, index)
         with holding(self._most_pixels(image) * _BYTES_PER_PIXEL):
             with self._decoding(index):
-                image = _converted(_upright(image), self._mode)
+                image = converted(upright(image), self._mode)
             pixels = self._preprocess(image)
         if self._channels_last:
             pixels = np.moveaxis(pixels, 0, -1)
@@ -111,34 +113,3 @@ class ImageClassifier:
             raise
         except Exception as error:  # Pillow's decoders raise errors of many kinds.
             raise InvalidRequest(f"image {index} is damaged: {error}") from None
-
-
-def takes_images(model: Model) -> bool:
-    return len(model.inputs) == 1 and len(model.inputs[0].shape or ()) == 4
-
-
-def image_format(file: bytes) -> str | None:
-    if file.startswith(b"\xff\xd8\xff"):
-        return "JPEG"
-    if file.startswith(b"\x89PNG\r\n\x1a\n"):
-        return "PNG"
-    return "WEBP" if file.startswith(b"RIFF") and file[8:12] == b"WEBP" else None
-
-
-def _upright(image: "Image") -> "Image":
-    from PIL import ImageOps
-
-    image.load()
-    # Cameras and editors write much broken EXIF, and such a picture is still good.
-    with suppress(Exception):
-        ImageOps.exif_transpose(image, in_place=True)
-    return image
-
-
-def _converted(image: "Image", mode: str) -> "Image":
-    """As in transformers, transparency is dropped and the colour beneath it stays."""
-    if image.mode.startswith("I"):
-        # Pillow would clip 16 bits to 8 rather than scale them.
-        image = image.point(lambda level: level / 256)
-    image.info.pop("transparency", None)
-    return image if image.mode == mode else image.convert(mode)

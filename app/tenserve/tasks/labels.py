@@ -8,7 +8,7 @@ from tenserve.errors import ServiceError, SetupError
 from tenserve.tasks.architecture import Architecture
 from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.folder import Folder
-from tenserve.tasks.outputs import find_output, first_output, width_of
+from tenserve.tasks.signature import find_output, first_output, width_of
 from tenserve.tasks.steps import Outputs
 from tenserve_engine import Model
 

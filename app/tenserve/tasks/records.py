@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from tenserve.errors import InvalidRequest, SetupError
-from tenserve.tasks.cells import BadCell, Column, DecimalMark
+from tenserve.tasks.cells import BadCell, CellType, DecimalMark
 from tenserve.tasks.column_names import find_columns, listed, match_names
 from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.csv_file import CsvFile
@@ -40,7 +40,8 @@ class _Field:
     """An input, and the columns that fill a row of it."""
 
     spec: ValueSpec
-    columns: list[Column]
+    cell_type: CellType
+    columns: list[str]
     is_named: bool
     """If not, it is a matrix whose columns are known only by their places."""
 
@@ -71,7 +72,11 @@ class Records:
         """The columns' names and types, if the model takes records and all have names."""
         if self._problem or not all(field.is_named for field in self._fields):
             return None
-        return [{"name": column.name, "type": column.kind} for column in _columns(self._fields)]
+        return [
+            {"name": name, "type": field.cell_type.kind}
+            for field in self._fields
+            for name in field.columns
+        ]
 
     def from_json(self, instances: bytes) -> Iterator[Step[Predictions]]:
         """`instances` is a JSON array, from `read_json`, of objects or of rows as lists."""
@@ -85,8 +90,10 @@ class Records:
         """Finds the file's header at once, and reads its rows step by step."""
         self._check()
         fields, places = self._matrix_in(file) if self._is_matrix else self._columns_in(file)
-        columns = zip(places, _columns(fields), strict=True)
-        mark = file.decimal_mark([place for place, column in columns if column.dtype != TEXT])
+        dtypes = (field.spec.dtype for field in fields for _ in field.columns)
+        mark = file.decimal_mark(
+            [at for at, dtype in zip(places, dtypes, strict=True) if dtype != TEXT]
+        )
         rows = (_Row([cells[place] for place in places], number) for number, cells in file.lines())
         return self._steps(fields, rows, mark)
 
@@ -104,7 +111,7 @@ class Records:
         names = names or ([spec.name] if width == 1 else None)
         known = self._model.categories(spec.name) if spec.dtype == TEXT else frozenset()
         spelled = names or [f"{spec.name}[{index}]" for index in range(width or 0)]
-        return _Field(spec, [Column(name, spec.dtype, known) for name in spelled], bool(names))
+        return _Field(spec, CellType(spec.dtype, known), spelled, bool(names))
 
     def _sized(self, width: int | None) -> list[_Field]:
         """A matrix of any width takes that of the first row."""
@@ -118,10 +125,10 @@ class Records:
 
     def _columns_in(self, file: CsvFile) -> tuple[list[_Field], list[int]]:
         fields = self._sized(None)
-        names = list(dict.fromkeys(column.name for column in _columns(fields)))
+        names = list(dict.fromkeys(_columns(fields)))
         file.find_header(names)
         places = dict(zip(names, find_columns(names, file.header, "the CSV"), strict=True))
-        return fields, [places[column.name] for column in _columns(fields)]
+        return fields, [places[name] for name in _columns(fields)]
 
     def _matrix_in(self, file: CsvFile) -> tuple[list[_Field], list[int]]:
         """All of the file's columns, in their order."""
@@ -137,39 +144,55 @@ class Records:
                 f"{len(field.columns)}; send just those, in order, or {_NAME_THE_COLUMNS}"
             )
         columns = [
-            replace(column, name=file.header[place].strip() or column.name)
-            for place, column in zip(places, field.columns, strict=True)
+            file.header[place].strip() or name
+            for place, name in zip(places, field.columns, strict=True)
         ]
         return [replace(field, columns=columns)], places
 
     def _steps(
         self, fields: list[_Field], rows: Iterator[_Row], mark: DecimalMark
     ) -> Iterator[Step[Predictions]]:
-        done, size = 0, self._block_rows(len(_columns(fields)))
-        while block := list(islice(rows, size)):
-            cells = zip(*(row.cells for row in block), strict=True)
-            inputs = {}
-            for field in fields:
-                arrays = []
-                for column in field.columns:
-                    try:
-                        arrays.append(column.read(next(cells), mark))
-                    except BadCell as error:
-                        where = _place(done + error.row, block[error.row].line)
-                        raise InvalidRequest(f"{where}, column {column.name!r}: {error}") from None
-                is_vector = len(field.spec.shape or ()) == 1
-                inputs[field.spec.name] = arrays[0] if is_vector else np.stack(arrays, 1)
-            done += len(block)
-            load = THREAD_LOAD if len(block) > 1 else 1
-            yield Step(inputs, partial(_predictions, len(block)), load)
-
-    def _block_rows(self, width: int) -> int | None:
-        """None if the rows must stay together, since the model may mix them."""
         if any(spec.shape and spec.shape[0] == 1 for spec in self._model.inputs):
-            return 1
-        if self._model.batching.safe:
-            return max(min(_BLOCK_ROWS, _BLOCK_CELLS // width), 1)
-        return None
+            blocks = _blocks(fields, rows, mark, 1)
+        else:
+            size = max(min(_BLOCK_ROWS, _BLOCK_CELLS // len(_columns(fields))), 1)
+            blocks = _blocks(fields, rows, mark, size)
+            if not self._model.batching.safe:
+                blocks = _as_one(blocks)
+        for inputs in blocks:
+            count = len(inputs[fields[0].spec.name])
+            yield Step(inputs, partial(_predictions, count), THREAD_LOAD if count > 1 else 1)
+
+
+def _blocks(
+    fields: list[_Field], rows: Iterator[_Row], mark: DecimalMark, size: int
+) -> Iterator[dict[str, np.ndarray]]:
+    """The model's inputs for each `size` rows."""
+    done = 0
+    while block := list(islice(rows, size)):
+        inputs, start = {}, 0
+        for field in fields:
+            width = len(field.columns)
+            cells = [cell for row in block for cell in row.cells[start : start + width]]
+            try:
+                array = field.cell_type.read(cells, mark)
+            except BadCell as error:
+                row, column = divmod(error.index, width)
+                where = (
+                    f"{_place(done + row, block[row].line)}, column {field.columns[column]!r:.100}"
+                )
+                raise InvalidRequest(f"{where}: {error}") from None
+            is_vector = len(field.spec.shape or ()) == 1
+            inputs[field.spec.name] = array if is_vector else array.reshape(-1, width)
+            start += width
+        done += len(block)
+        yield inputs
+
+
+def _as_one(blocks: Iterator[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+    """For a model that may mix its rows, whose answers would depend on where they were cut."""
+    if parts := list(blocks):
+        yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
 
 
 def _problem(model: Model) -> str | None:
@@ -189,7 +212,7 @@ def _width(spec: ValueSpec) -> int | None:
     return width if isinstance(width, int) else None
 
 
-def _columns(fields: list[_Field]) -> list[Column]:
+def _columns(fields: list[_Field]) -> list[str]:
     return [column for field in fields for column in field.columns]
 
 
@@ -217,7 +240,7 @@ def _json_rows(fields: list[_Field], instances: Iterable[Any]) -> Iterator[_Row]
         source
         for field in fields
         for source in (
-            [(column.name, None) for column in field.columns]
+            [(name, None) for name in field.columns]
             if field.is_named
             else [(field.spec.name, len(field.columns))]
         )

@@ -10,6 +10,9 @@ Outputs: TypeAlias = Mapping[str, Any]
 THREAD_LOAD = 512
 """The size of the steps that keep one thread busy for a short run."""
 
+# A window of tiny steps must not fill the queue that other requests need.
+_LEAST_SIZE = 32
+
 
 @dataclass(frozen=True, slots=True)
 class Step(Generic[T]):
@@ -39,6 +42,6 @@ def next_window(steps: Iterator[Step[T]], threads: int) -> list[Step[T]]:
     window, size = [], 0
     for step in steps:
         window.append(step)
-        if (size := size + step.size) >= THREAD_LOAD * threads:
+        if (size := size + max(step.size, _LEAST_SIZE)) >= THREAD_LOAD * threads:
             break
     return window

@@ -180,10 +180,6 @@ class TextEncoder:
         return inputs | self._constants
 
 
-def takes_text(model: Model) -> bool:
-    return any(spec.name == "input_ids" for spec in model.inputs)
-
-
 def _template(tokenizer: "Tokenizer", count: int) -> list[_Part]:
     """How the tokenizer frames `count` texts, learnt from a sample."""
     try:

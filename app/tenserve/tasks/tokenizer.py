@@ -52,9 +52,9 @@ def load_tokenizer(folder: Folder) -> "Tokenizer":
     text = folder.read_text(name)
     try:
         tokenizer = Tokenizer.from_str(text if name == _FILES[0] else _word_pieces(text, folder))
-    except SetupError:
+    except (SetupError, KeyboardInterrupt, SystemExit):
         raise
-    except Exception as error:  # The library raises nothing more specific.
+    except BaseException as error:  # The library raises plain exceptions, and Rust's panics.
         raise SetupError(f"{name} is not a usable tokenizer: {error}") from None
     # Files keep whatever was set when they were saved, which is often below the model's limit.
     tokenizer.no_padding()

@@ -102,6 +102,11 @@ EMBEDDINGS = {
         {},
         unit(TOKENS.mean(0)),
     ),
+    "keys set to null": (
+        {"tokenizer_config.json": {"do_lower_case": None, "model_max_length": None}},
+        {},
+        unit(TOKENS.mean(0)),
+    ),
     "head not exported": (text_files("ForMaskedLM"), {}, unit(TOKENS.mean(0))),
 }
 
@@ -262,6 +267,12 @@ def test_a_picture_is_resized_by_its_shorter_edge_and_cropped(tmp_path, files):
     strip = saved(Image.new("L", (1, 1_000_000)), "PNG")
     with pytest.raises(InvalidRequest, match="takes 100000000 pixels"):
         task.check([strip])
+
+
+def test_sixteen_bits_are_scaled_not_clipped(tmp_path):
+    grey = Image.fromarray(np.full((8, 8), 51 * 257, np.uint16))
+    (step,) = Loaded(tmp_path, "colours").task.classify([saved(grey, "PNG")])
+    np.testing.assert_allclose(step.inputs["pixel_values"], 0.4, atol=1e-6)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")

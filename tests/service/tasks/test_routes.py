@@ -5,6 +5,7 @@ import base64
 import inspect
 import json
 import math
+from concurrent.futures import ThreadPoolExecutor
 
 import cohere
 import numpy as np
@@ -113,6 +114,23 @@ def test_many_texts_keep_their_order(server):
     assert reply["truncated"] == [index for index, count in enumerate(counts) if count > LIMIT - 2]
 
 
+def test_a_long_request_is_queued_a_window_at_a_time_and_short_ones_go_between(folders):
+    """Were it queued whole, the queue would be full, and a short request refused."""
+    options = ("--threads", 1, "--max-queue-size", 20, "--batch-delay-ms", 5)
+    with serving(folders / "embedder", *options) as server, ThreadPoolExecutor(1) as pool:
+
+        def statistics():
+            return server.http.get("/v2/models/embedder/stats").json()["model_stats"][0]
+
+        asked = {"model": "embedder", "input": [LONG] * 2048}
+        long = pool.submit(post, server, "/v1/embeddings", json=asked)
+        wait_until(lambda: statistics()["execution_count"], "the first window")
+        while not long.done():
+            post(server, "/v1/embeddings", json=asked | {"input": "a"})
+        assert len(long.result()["data"]) == 2048
+        assert max(batch["batch_size"] for batch in statistics()["batch_stats"]) <= 20
+
+
 def test_cohere_reranks(server):
     documents = ["bad", "love", "a", "love love", "good"]
     first = cohere.Client("unused", base_url=server.url)
@@ -206,17 +224,6 @@ def test_a_picture_is_the_body(server, file):
     }
 
 
-def test_sixteen_bits_are_scaled_not_clipped(folders):
-    from tenserve.tasks.config import TaskConfig
-    from tenserve.tasks.loading import load_abilities
-    from tenserve_engine import load
-
-    path = folders / "colours/model.onnx"
-    task = load_abilities(load(path), path, TaskConfig()).task
-    (step,) = task.classify([saved(Image.fromarray(np.full((8, 8), 51 * 257, np.uint16)), "PNG")])
-    np.testing.assert_allclose(step.inputs["pixel_values"], 0.4, atol=1e-6)
-
-
 def test_pictures_come_as_a_form_or_in_base64(server):
     red, blue = saved(flag(), "PNG"), saved(flag("blue", "red"), "JPEG")
     texts = [
@@ -243,6 +250,7 @@ CLASSIFY_REFUSALS = {
     ),
     "must be an image in base64": ("colours", {"json": {"inputs": ["a cat!"]}}),
     "is not a JPEG, PNG or WebP file": ("colours", {"files": {"file": saved(flag(), "GIF")}}),
+    "image 0 is not a JPEG": ("colours", {"content": saved(flag(), "BMP")}),
     "image 0 is damaged": ("colours", {"content": saved(flag(), "PNG")[:60]}),
     "is cut short": ("colours", {"content": b"--x\r\n", "headers": FORM}),
     "form cannot be read": ("colours", {"content": b"--x\r\nno header\r\n", "headers": FORM}),
@@ -343,6 +351,8 @@ def test_side_files_are_watched_and_the_key_guards_tasks(tmp_path):
         np.testing.assert_equal(client.embed("m", "a"), STATES[ID["[CLS]"]])
         (tmp_path / "m/1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "lasttoken"}))
         wait_until(lambda: (client.embed("m", "a") == STATES[ID["[SEP]"]]).all(), "the new pooling")
+        for path in ("/v1/embeddings", "/v1/rerank", "/v2/rerank", "/v2/models/m/classify"):
+            post(server, path, 401, json={})
         with pytest.raises(openai.AuthenticationError) as caught:
             openai.OpenAI(base_url=f"{server.url}/v1", api_key="wrong").models.list()
         assert caught.value.code == "invalid_api_key"

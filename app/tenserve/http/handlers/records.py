@@ -43,7 +43,9 @@ async def predict_csv(service: Service, exchange: Exchange) -> Reply:
     async with service.request(*exchange.model_address, exchange) as request:
         body, records = await exchange.read_body(), request.model.abilities.records
         steps = await request.compute(
-            lambda: records.from_csv(CsvFile(body, media_parameter(exchange, "charset")))
+            lambda: records.from_csv(
+                CsvFile(body, media_parameter(exchange, "charset"), request.check)
+            )
         )
         reply = await answer_records(request, DecodedRecords(steps, (), None, len(body)))
         return exchange.compressed(reply)

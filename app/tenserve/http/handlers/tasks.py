@@ -1,5 +1,6 @@
 """The routes of tasks: OpenAI's embeddings, Cohere's rerank, and `classify`."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -26,7 +27,7 @@ from tenserve.serving.windows import Results, check_steps, run_steps
 from tenserve.tasks.classification import Reranker, TextClassifier, ranked
 from tenserve.tasks.embedding import Embedder
 from tenserve.tasks.entities import EntityTagger
-from tenserve.tasks.images import ImageClassifier, image_format
+from tenserve.tasks.images import ImageClassifier
 from tenserve.tasks.steps import Step
 from tenserve.wire.writing import write_json
 
@@ -36,6 +37,8 @@ U = TypeVar("U")
 # Up to these sizes, about a millisecond's work, texts are tokenized on the event loop.
 _QUICK_CHARACTERS = 2048
 _QUICK_TEXTS = 8
+# Before it may come a byte-order mark, white space, and the zeros of UTF-16.
+_JSON_START = re.compile(rb"[\xef\xbb\xbf\xfe\xff\0\s]*[{\[]")
 _CLASSIFIERS = (TextClassifier, EntityTagger, ImageClassifier)
 
 
@@ -185,7 +188,7 @@ async def _classify_images(
         request.reserve(len(body))
         files, fields = await request.compute(read_multipart, exchange, body, ClassifyQuery)
         top_k = fields.top_k or top_k
-    elif image_format(body) or exchange.media_type.startswith("image/"):
+    elif not _JSON_START.match(body):
         files = [body]
     else:
         asked = await exchange.parse_message(body, ClassifyRequest)

@@ -1,6 +1,14 @@
-"""Finds the output that a task reads."""
+"""What a model's inputs and outputs show of its task."""
 
 from tenserve_engine import Model, ValueSpec
+
+
+def takes_text(model: Model) -> bool:
+    return any(spec.name == "input_ids" for spec in model.inputs)
+
+
+def takes_images(model: Model) -> bool:
+    return len(model.inputs) == 1 and len(model.inputs[0].shape or ()) == 4
 
 
 def find_output(model: Model, rank: int, *names: str) -> ValueSpec | None:
