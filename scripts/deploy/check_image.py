@@ -23,6 +23,12 @@ from support import ROOT, Mlp, check, free_port, output_of, running, wait_until_
 CACHE = "/var/cache/tenserve"
 USER = 10001
 MEMORY = 2 * 2**30
+ON_KERNELS = """
+import glob, sys, tenserve_engine as engine
+model = engine.load(glob.glob("/models/**/*.onnx", recursive=True)[0])
+steps = model.run(model.example_inputs(), options=engine.RunOptions(profile=True)).profile
+print(any(step.kernel for step in steps), "numba" in sys.modules)
+"""
 
 
 @dataclass
@@ -134,6 +140,10 @@ def check_mounted_model(tool: Docker | Buildah, image: str, model: Mlp, work: Pa
             "the root is read-only",
         )
         check(any(cache.iterdir()), "it fills the cache volume")
+        check(
+            container.python(ON_KERNELS) == "True False",
+            "a model runs on the kernels that were compiled into it, without numba",
+        )
         threads = container.python("import tenserve_engine as e; print(e.available_threads())")
         check(threads == "1", "the budget for one CPU is one thread")
         budget = container.python("import tenserve; print(int(tenserve.Settings().max_run_memory))")

@@ -39,9 +39,9 @@ _WARM_UP_BYTES = 64 * 2**20
 
 
 class Loader:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, *, waits_for_kernels: bool = False) -> None:
         """Raises `SetupError` if the module of custom operators cannot be used."""
-        self._settings = settings
+        self._settings, self._waits_for_kernels = settings, waits_for_kernels
         self._threads = settings.threads or available_threads()
         self._custom_ops = _custom_ops(settings.custom_ops) if settings.custom_ops else None
 
@@ -76,7 +76,7 @@ class Loader:
             )
             model.warnings += label_warnings
             _report_task(model)
-            engine.prepare(packed=model.packs)
+            engine.prepare(packed=model.packs, wait=self._waits_for_kernels)
             if problem := _warm_up(model, None if is_alone else 1):
                 if settings.strict_readiness:
                     raise SetupError(problem)

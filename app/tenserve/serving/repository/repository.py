@@ -31,11 +31,14 @@ _LOADER_THREADS = 2
 class Repository:
     """Every version that has been found. A name from a request is only ever a key, never a path."""
 
-    def __init__(self, settings: Settings) -> None:
-        """Raises `SetupError` if a path is missing or holds no model. It downloads nothing."""
+    def __init__(self, settings: Settings, *, waits_for_kernels: bool = False) -> None:
+        """Raises `SetupError` if a path is missing or holds no model. It downloads nothing.
+
+        Unless it `waits_for_kernels`, a model is ready on numpy while they are being compiled.
+        """
         self._settings = settings
         self._scanner = Scanner(settings)
-        self._loader = Loader(settings)
+        self._loader = Loader(settings, waits_for_kernels=waits_for_kernels)
         self._entries: dict[str, dict[int, Entry]] = {}
         self._aliases: dict[str, str] = {}
         self._default: dict[str, ServedModel] = {}
