@@ -80,6 +80,10 @@ class ModelLimits(BaseModel):
         default_factory=lambda: _quarter_of_memory(4096 * _MIB),
         description="Memory for all runs together: a quarter of what there is, up to 4 GiB.",
     )
+    max_kv_cache: _Size = Field(
+        default_factory=lambda: _quarter_of_memory(1024 * _MIB),
+        description="Key/value cache of each generating model: a quarter of memory, up to 1 GiB.",
+    )
     max_output_size: _Size = Field(
         default=ByteSize(256 * _MIB), description="Largest total of one request's output tensors."
     )

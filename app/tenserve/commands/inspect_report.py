@@ -52,7 +52,7 @@ def build_report(file: ModelFile, *, dims: Mapping[str, int], with_nodes: bool) 
     }
     url = f"{_SERVER}/v2/models/{quote(file.name, safe='')}"
     if task := report["task"]:
-        report["curl"], *report["more_curl"] = task_curl(task["name"], file.name, _SERVER, url)
+        report["curl"], *report["more_curl"] = task_curl(task, file.name, _SERVER, url)
     else:
         report["curl"] = _tensor_curl(url, model, dims)
         if report["columns"]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from tenserve.commands.terminal import ascii_json
 from tenserve.errors import SetupError
-from tenserve.protocol.task_examples import example_request
+from tenserve.protocol.task_examples import example_request, generation_request
 from tenserve.serving.repository.config import read_config
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.settings import ModelLimits
@@ -26,11 +26,16 @@ def task_facts(file: ModelFile, model: Model) -> Description:
         return NO_TASK | {"task_problem": str(error)}
 
 
-def task_curl(task: str, name: str, server: str, model_url: str) -> list[str]:
+def task_curl(task: Mapping[str, Any], name: str, server: str, model_url: str) -> list[str]:
     """The first line works as it is."""
-    path, body = example_request(task, name)
+    if "chat" in task:
+        path, body = generation_request(name, chat=task["chat"])
+    else:
+        path, body = example_request(task["name"], name)
     url = model_url + path[1:] if path.startswith("M") else server + path
-    uploads = [f"curl {url} --data-binary @photo.jpg"] if task == ImageClassifier.name else []
+    uploads = (
+        [f"curl {url} --data-binary @photo.jpg"] if task["name"] == ImageClassifier.name else []
+    )
     return [post_json(url, body), *uploads]
 
 

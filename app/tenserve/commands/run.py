@@ -54,6 +54,13 @@ def run(
     top_k: Annotated[
         int | None, typer.Option(min=1, help="Keep this many labels, entities or documents.")
     ] = None,
+    max_tokens: Annotated[
+        int | None, typer.Option(min=1, help="Generate at most this many tokens.")
+    ] = None,
+    temperature: Annotated[
+        float | None, typer.Option(min=0, help="That of generation; by default, the folder's.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="Make sampling repeatable.")] = None,
     encoding: Annotated[
         str | None, typer.Option(help="That of CSV and text files, such as cp1251.")
     ] = None,
@@ -78,8 +85,17 @@ def run(
         sources = [run_sources.identify(loaded, argument, stdin) for argument in inputs or ()]
         asked = None
         if any(source.kind != "tensors" for source in sources):
-            from tenserve.commands import run_tables, run_tasks
+            from tenserve.commands import run_generation, run_tables, run_tasks
+            from tenserve.serving.repository.config import read_config
+            from tenserve.settings import ModelLimits
+            from tenserve.tasks.generation import TextGenerator
+            from tenserve.tasks.loading import load_abilities
 
+            config = read_config(file, ModelLimits())
+            abilities = load_abilities(loaded, file.path, config, config.max_kv_cache)
+            if isinstance(decoder := abilities.task, TextGenerator):
+                options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
+                return run_generation.answer(decoder, sources, options, output, as_json=as_json)
             choices = run_tasks.Choices(
                 columns=column or (),
                 query=query,
@@ -90,7 +106,7 @@ def run(
                 threads=threads or available_threads(),
                 shares_terminal=output is None and sys.stdout.isatty(),
             )
-            task = run_tasks.TaskRun(loaded, file, sources, choices)
+            task = run_tasks.TaskRun(loaded, config, abilities, sources, choices)
             if not (repeat > 1 or profile or trace_nan or (value and not task.is_records)):
                 return run_tables.write_table(task.table(), output, as_json=as_json)
             given = task.first_inputs()

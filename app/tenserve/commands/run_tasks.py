@@ -11,16 +11,14 @@ from tenserve.commands.run_sources import Source
 from tenserve.commands.run_tables import Row, Table, flatten, with_progress
 from tenserve.commands.terminal import CommandError, note
 from tenserve.errors import InvalidRequest
-from tenserve.serving.repository.config import read_config
-from tenserve.serving.repository.naming import ModelFile
-from tenserve.settings import ModelLimits
 from tenserve.tasks.classification import Reranker, TextClassifier, ranked
 from tenserve.tasks.column_names import find_columns
+from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.csv_file import CsvFile, detect_encoding
 from tenserve.tasks.embedding import Embedder
 from tenserve.tasks.entities import EntityTagger
 from tenserve.tasks.images import ImageClassifier
-from tenserve.tasks.loading import load_abilities
+from tenserve.tasks.loading import Abilities
 from tenserve.tasks.steps import Step, next_window
 from tenserve_engine import Model
 
@@ -54,12 +52,13 @@ class TaskRun:
     def __init__(
         self,
         model: Model,
-        file: ModelFile,
+        config: TaskConfig,
+        abilities: Abilities,
         sources: Sequence[Source],
         choices: Choices,
     ) -> None:
-        self._model, self._config = model, read_config(file, ModelLimits())
-        self._abilities = load_abilities(model, file.path, self._config)
+        self._model, self._config = model, config
+        self._abilities = abilities
         self._sources, self._choices = sources, choices
         kinds = {source.kind for source in sources}
         if len(sources) > 1 and not (kinds <= {"text", "lines"} or kinds == {"image"}):

@@ -26,8 +26,6 @@ _UNSUPPORTED_EXTENSIONS = {
     "cudasharedmemory": "cuda_shared_memory",
     "trace": "trace",
     "logging": "logging",
-    "generate": "generate",
-    "generate_stream": "generate",
 }
 
 

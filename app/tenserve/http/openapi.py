@@ -4,6 +4,7 @@ import inspect
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from types import NoneType
 from typing import Any, get_type_hints
 
 import msgspec
@@ -61,7 +62,11 @@ def document(routes: Sequence[Route], models: Sequence[ServedModel], settings: S
 def _types_of(route: Route) -> tuple[Any, Any, Any]:
     """The types of a route's JSON body, reply and error; None for one that it lacks."""
     reply = route.reply or get_type_hints(route.handler)["return"]
-    return route.body, None if reply is Reply else reply, get_type_hints(route.error)["return"]
+    return (
+        route.body,
+        None if reply in (Reply, NoneType) else reply,
+        get_type_hints(route.error)["return"],
+    )
 
 
 def _operation(route: Route, schemas: dict[Any, Json], example: Any) -> Json:

@@ -5,9 +5,9 @@ from typing import Any
 
 from tenserve.http import openapi
 from tenserve.http.exchange import Exchange
-from tenserve.http.handlers import inference, metrics, models, server, tasks
+from tenserve.http.handlers import generation, inference, metrics, models, server, tasks
 from tenserve.http.router import Route
-from tenserve.protocol import cohere, openai, task_messages
+from tenserve.protocol import cohere, completion_replies, completion_requests, openai, task_messages
 from tenserve.serving.access import Permission
 from tenserve.serving.service import Service
 from tenserve.wire import messages
@@ -45,6 +45,21 @@ ROUTES = [
           error=openai.error_body, serves=tasks.has_task),
     Route("GET", "/v1/models/{name}", API, tasks.openai_model, "tasks",
           error=openai.error_body, serves=tasks.has_task),
+
+    Route("POST", "/v1/chat/completions", API, generation.chat, "generation",
+          body=completion_requests.ChatRequest, reply=completion_replies.ChatCompletion,
+          reply_media=[generation.EVENTS], error=openai.error_body,
+          serves=generation.generates, example=generation.chat_example),
+    Route("POST", "/v1/completions", API, generation.complete, "generation",
+          body=completion_requests.CompletionRequest, reply=completion_replies.TextCompletion,
+          reply_media=[generation.EVENTS], error=openai.error_body,
+          serves=generation.generates, example=generation.completion_example),
+    Route("POST", "M/generate", API, generation.generate, "generation",
+          body=completion_requests.GenerateRequest, reply=completion_replies.GenerateResponse,
+          serves=generation.generates, example=generation.generate_example),
+    Route("POST", "M/generate_stream", API, generation.generate_stream, "generation",
+          body=completion_requests.GenerateRequest, reply_media=[generation.EVENTS],
+          serves=generation.generates, example=generation.generate_example),
 
     Route("GET", "/v2/health/live", OPEN, server.live, "health"),
     Route("GET", "/v2/health/ready", OPEN, server.ready, "health"),

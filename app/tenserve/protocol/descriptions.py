@@ -18,6 +18,7 @@ from tenserve_engine import ValueSpec
 _EXTENSIONS = [
     "binary_tensor_data",
     "classification",
+    "generate",
     "model_configuration",
     "model_repository",
     "schedule_policy",

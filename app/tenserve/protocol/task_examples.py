@@ -17,3 +17,10 @@ def example_request(task: str, model: str) -> tuple[str, dict[str, Any]]:
         documents = ["Bread needs yeast.", _TEXT]
         return "/v1/rerank", {"model": model, "query": "Where did Ada go?", "documents": documents}
     return "M/classify", {"inputs": [_GREY_PIXEL if task == "image-classification" else _TEXT]}
+
+
+def generation_request(model: str, *, chat: bool) -> tuple[str, dict[str, Any]]:
+    if chat:
+        messages = [{"role": "user", "content": "Name three rivers."}]
+        return "/v1/chat/completions", {"model": model, "messages": messages, "max_tokens": 32}
+    return "/v1/completions", {"model": model, "prompt": "Once upon a time", "max_tokens": 32}

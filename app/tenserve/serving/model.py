@@ -2,16 +2,24 @@
 
 import asyncio
 import time
+from typing import TypeVar
 
+from tenserve.errors import InvalidRequest
 from tenserve.serving.repository.config import ModelConfig
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.serving.scheduling.compute_lane import ComputeLane
-from tenserve.serving.scheduling.joining import Pack, packing_of
+from tenserve.serving.scheduling.generation_lane import GenerationLane
+from tenserve.serving.scheduling.joining import Pack, joiners_for, packing_of
 from tenserve.serving.scheduling.lane import Lane
 from tenserve.serving.scheduling.row_lane import RowLane
 from tenserve.serving.statistics import Statistics
+from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.loading import Abilities
-from tenserve_engine import Model
+from tenserve_engine import Model, Packing
+
+T = TypeVar("T")
+
+_GENERATES = Packing(False, "it generates, and its sequences share passes there")
 
 
 class ServedModel:
@@ -50,13 +58,31 @@ class ServedModel:
         self.outputs = {spec.name: spec for spec in engine.outputs}
         self.output_names = frozenset(self.outputs)
 
-        self.packing = packing_of(engine)
-        self.rows = RowLane(self.name, engine, config, statistics, threads)
+        generates = isinstance(abilities.task, TextGenerator)
+        self.packing = _GENERATES if generates else packing_of(engine)
+        joiners = joiners_for(engine, self.packing) if config.batching else []
+        self.rows = RowLane(self.name, engine, joiners, config, statistics, threads)
         self.computations = ComputeLane()
         self.lanes: list[Lane] = [self.rows, self.computations]
+        self.generations: GenerationLane | None = None
+        if isinstance(task := abilities.task, TextGenerator):
+            self.generations = GenerationLane(
+                self.name, task.generator, config, statistics, threads
+            )
+            self.lanes.append(self.generations)
 
         self._leases = 0
         self._unleased: asyncio.Future[None] | None = None
+
+    def task_of(self, kind: type[T] | tuple[type[T], ...], action: str) -> T:
+        """The model's task, which must be of this kind for the action."""
+        task, problem = self.abilities.task, self.abilities.problem
+        if isinstance(task, kind):
+            return task
+        if task:
+            problem = f"its task is {task.name}"
+        cause = problem or "its folder gives it no task, so it takes tensors on /predict"
+        raise InvalidRequest(f"model {self.name!r} cannot {action}: {cause}")
 
     @property
     def max_batch_size(self) -> int:

@@ -162,36 +162,42 @@ class Request:
 
     async def wait(self, lane: Lane, tickets: Sequence[Ticket]) -> None:
         """Queue tickets in a lane until all are answered, one fails, or the request is given up."""
-        self.check()
-        for ticket in tickets:
-            lane.offer(ticket)
-        self._awaited.update(tickets)
-        self._core.dispatcher.wake(lane)
+        self.enqueue(lane, tickets)
         try:
             # The dispatch that is now due comes first, and answers a quick call outright.
             await asyncio.sleep(0)
             for ticket in tickets:
                 if not ticket.settled.done():
-                    self._watch()
+                    self.watch()
                     await ticket.settled
                 if ticket.error:
                     raise ticket.error
         except BaseException:
-            for ticket in tickets:
-                ticket.settle()
-                # The error's traceback leads back here, and a cycle would keep the data alive.
-                ticket.error = None
-                lane.withdraw(ticket)
-            self._core.dispatcher.wake(lane)
+            self.withdraw(lane, tickets)
             raise
-        finally:
-            self._awaited.difference_update(tickets)
+        self._awaited.difference_update(tickets)
 
-    def _admit(self, waiting: int) -> None:
-        if waiting:
-            self.model.rows.admission.check(waiting, time.monotonic())
+    def enqueue(self, lane: Lane, tickets: Sequence[Ticket]) -> None:
+        """Offer tickets to a lane. If the request is given up, they are settled with the reason."""
+        self.check()
+        for ticket in tickets:
+            lane.offer(ticket)
+        self._awaited.update(tickets)
+        self._core.dispatcher.wake(lane)
 
-    def _watch(self) -> None:
+    def wake(self, lane: Lane) -> None:
+        self._core.dispatcher.wake(lane)
+
+    def withdraw(self, lane: Lane, tickets: Sequence[Ticket]) -> None:
+        for ticket in tickets:
+            ticket.settle()
+            # The error's traceback leads back to it, and a cycle would keep the data alive.
+            ticket.error = None
+            lane.withdraw(ticket)
+        self._awaited.difference_update(tickets)
+        self._core.dispatcher.wake(lane)
+
+    def watch(self) -> None:
         """Abort at a hang-up or at the deadline. A request that never waits is spared the cost."""
         if self._hang_up is None:
             self._hang_up = self.caller.hang_up()
@@ -199,6 +205,10 @@ class Request:
         if self._timer is None and self.deadline < math.inf:
             delay = self.deadline - time.monotonic()
             self._timer = asyncio.get_running_loop().call_later(delay, self.abort, _timed_out())
+
+    def _admit(self, waiting: int) -> None:
+        if waiting:
+            self.model.rows.admission.check(waiting, time.monotonic())
 
     def _on_hang_up(self, _: object) -> None:
         self.abort(CallerGone("the caller hung up"))

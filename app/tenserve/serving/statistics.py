@@ -63,6 +63,11 @@ class Statistics:
         self.computing = 0.0
         self.encoding = 0.0
 
+        # Generation: the wait for each answer's first token, and for each later one.
+        self.first_tokens = Histogram(_SECONDS)
+        self.next_tokens = Histogram(_SECONDS)
+        self.prompt_tokens = self.reused_tokens = 0
+
         self.batch_sizes = Histogram(_ROWS)
         self.runs_by_size = defaultdict[int, Tally](Tally)
 

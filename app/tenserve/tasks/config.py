@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 from pydantic import BaseModel, ConfigDict, Field
 
 TaskName: TypeAlias = Literal[
-    "embedding", "rerank", "classification", "entities", "image-classification"
+    "embedding", "rerank", "classification", "entities", "image-classification", "generation"
 ]
 PoolingMode: TypeAlias = Literal[
     "cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"
@@ -20,6 +20,8 @@ class TaskConfig(BaseModel):
     task: TaskName | Literal["none"] | None = None
     max_length: int | None = Field(default=None, ge=1)
     """The most tokens of one input, special tokens included."""
+    max_tokens: int | None = Field(default=None, ge=1)
+    """The most tokens to generate, unless a request says."""
     truncate: bool = True
     """Whether a longer text is cut or refused, unless its request says."""
     pooling: PoolingMode | None = None

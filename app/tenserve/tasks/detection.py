@@ -9,6 +9,7 @@ from tenserve.tasks.config import TaskConfig, TaskName
 from tenserve.tasks.embedding import SENTENCE_OUTPUTS, TOKEN_OUTPUTS, Embedder
 from tenserve.tasks.entities import EntityTagger
 from tenserve.tasks.folder import Folder
+from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.images import ImageClassifier
 from tenserve.tasks.preprocessor import has_preprocessor
 from tenserve.tasks.signature import find_output, first_output, takes_images, takes_text, width_of
@@ -17,7 +18,8 @@ from tenserve.tasks.tokenizer import has_tokenizer
 from tenserve_engine import Model
 
 _TASKS: dict[str, Callable[[Model, Folder, TaskConfig], Task]] = {
-    task.name: task for task in (Embedder, Reranker, TextClassifier, EntityTagger, ImageClassifier)
+    task.name: task
+    for task in (Embedder, Reranker, TextClassifier, EntityTagger, ImageClassifier, TextGenerator)
 }
 
 
@@ -49,6 +51,9 @@ def _text_task(model: Model, folder: Folder) -> TaskName | None:
     has_states = any(spec.name in TOKEN_OUTPUTS + SENTENCE_OUTPUTS for spec in model.outputs)
     if has_states and not has_logits:
         return "embedding" if has_modules or not architecture.is_encoder_decoder else None
+    has_cache = any(spec.name.startswith("present") for spec in model.outputs)
+    if has_logits and (has_cache or architecture.has_head("ForCausalLM", "LMHeadModel")):
+        return None if architecture.is_encoder_decoder else "generation"
     if architecture.has_head("ForTokenClassification"):
         return "entities"
     logits = first_output(model, 2)

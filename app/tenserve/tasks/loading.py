@@ -8,6 +8,7 @@ from tenserve.errors import SetupError
 from tenserve.tasks.config import TaskConfig
 from tenserve.tasks.detection import build_task
 from tenserve.tasks.folder import Folder
+from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.records import Records
 from tenserve.tasks.steps import Task
 from tenserve_engine import Model
@@ -36,10 +37,18 @@ class Abilities:
         }
 
 
-def load_abilities(model: Model, path: Path, config: TaskConfig) -> Abilities:
-    """Raises `SetupError` only if the TOML file's columns do not fit the model."""
+def load_abilities(
+    model: Model, path: Path, config: TaskConfig, cache_bytes: int | None = None
+) -> Abilities:
+    """Raises `SetupError` only if the TOML file's columns do not fit the model.
+
+    A decoder is compiled only if it is given a cache. Without one it can just be described.
+    """
     records = Records(model, config)
     try:
-        return Abilities(records, build_task(model, Folder(path), config))
+        task = build_task(model, Folder(path), config)
+        if isinstance(task, TextGenerator) and cache_bytes:
+            task.start(cache_bytes)
+        return Abilities(records, task)
     except SetupError as error:
         return Abilities(records, problem=str(error))

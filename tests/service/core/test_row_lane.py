@@ -36,8 +36,9 @@ class Bench:
         self.engine.prepare()
         if batching:
             self.engine.batching = batching
-        self.lane = RowLane("m", self.engine, ModelLimits(**limits), Statistics(), threads)
-        self.lane.joiners = [Concat(self.engine)]
+        self.lane = RowLane(
+            "m", self.engine, [Concat(self.engine)], ModelLimits(**limits), Statistics(), threads
+        )
         self.budget, self.tickets = Budget(budget), []
 
     def offer(self, *shapes):

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from tenserve.errors import REASONS
 from tenserve.http.exchange import Exchange, Reply
+from tenserve.serving.model import ServedModel
 from tenserve.serving.repository.catalog import Entry, State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Histogram
@@ -66,6 +67,8 @@ def _collect(service: Service) -> Iterable[Family]:
     for name, (meaning, value_of) in _GAUGES.items():
         yield Family(name, meaning, "gauge", [Sample("", at, value_of(e)) for at, e in entries])
 
+    yield from _generation([(labels, e.model) for labels, e in entries if e.model])
+
     # Counters start at 0, or a rate would miss the first error.
     requests = []
     for labels, entry in entries:
@@ -81,6 +84,30 @@ def _collect(service: Service) -> Iterable[Family]:
         ("pending_bytes", "Bytes of requests in progress.", service.budget.held),
     ):
         yield Family(name, meaning, "gauge", [Sample("", {}, value)])
+
+
+def _generation(models: list[tuple[dict[str, str], ServedModel]]) -> Iterable[Family]:
+    first: list[Sample] = []
+    later: list[Sample] = []
+    tokens, cache = [], []
+    for labels, model in models:
+        if model.generations is None:
+            continue
+        statistics = model.statistics
+        first += _buckets(labels, statistics.first_tokens)
+        later += _buckets(labels, statistics.next_tokens)
+        counts = {
+            "prompt": statistics.prompt_tokens,
+            "reused": statistics.reused_tokens,
+            "generated": statistics.first_tokens.count + statistics.next_tokens.count,
+        }
+        tokens += [Sample("_total", labels | {"kind": kind}, n) for kind, n in counts.items()]
+        use = model.generations.generator.cache._asdict()
+        cache += [Sample("", labels | {"state": state}, size) for state, size in use.items()]
+    yield Family("time_to_first_token_seconds", "From a request to a token.", "histogram", first)
+    yield Family("time_per_output_token_seconds", "From a token to the next.", "histogram", later)
+    yield Family("tokens", "Tokens of prompts and of answers.", "counter", tokens)
+    yield Family("kv_cache_bytes", "The key/value cache.", "gauge", cache)
 
 
 def _buckets(labels: dict[str, str], histogram: Histogram) -> Iterable[Sample]:

@@ -46,7 +46,7 @@ async def embeddings(service: Service, exchange: Exchange) -> Reply:
     """Embed texts, as OpenAI's API does."""
     asked = await exchange.read_message(openai.EmbeddingRequest)
     async with service.request(asked.model, None, exchange) as request:
-        embedder = task_of(request.model, Embedder, "embed texts")
+        embedder = request.model.task_of(Embedder, "embed texts")
         texts = asked.texts()
         steps = partial(
             embedder.embed,
@@ -67,7 +67,7 @@ async def rerank(service: Service, exchange: Exchange) -> Reply:
     asked = await exchange.read_message(cohere.RerankRequest)
     name = asked.model or _only_reranker(service)
     async with service.request(name, None, exchange) as request:
-        reranker = task_of(request.model, Reranker, "rerank")
+        reranker = request.model.task_of(Reranker, "rerank")
         texts = asked.texts()
         steps = partial(
             reranker.score,
@@ -93,7 +93,7 @@ async def classify(service: Service, exchange: Exchange) -> Reply:
     An image may also be the body itself, or a part of a multipart form.
     """
     async with service.request(*exchange.model_address, exchange) as request:
-        task: Any = task_of(request.model, _CLASSIFIERS, "classify")
+        task: Any = request.model.task_of(_CLASSIFIERS, "classify")
         top_k = exchange.query(ClassifyQuery).top_k if exchange.scope.get("query_string") else None
         if isinstance(task, ImageClassifier):
             results = await _classify_images(request, exchange, task, top_k)
@@ -117,17 +117,6 @@ async def openai_models(service: Service, _: Exchange) -> openai.ModelList:
 async def openai_model(service: Service, exchange: Exchange) -> openai.ModelCard:
     """One model, as OpenAI's API describes it."""
     return _card(service.repository.get(*exchange.model_address))
-
-
-def task_of(model: ServedModel, kind: type[T] | tuple[type[T], ...], action: str) -> T:
-    """The model's task, which must be of this kind."""
-    task, problem = model.abilities.task, model.abilities.problem
-    if isinstance(task, kind):
-        return task
-    if task:
-        problem = f"its task is {task.name}"
-    cause = problem or "its folder gives it no task, so it takes tensors on /predict"
-    raise InvalidRequest(f"model {model.name!r} cannot {action}: {cause}")
 
 
 def has_task(model: ServedModel) -> bool:

@@ -4,6 +4,7 @@ import hashlib
 import logging
 import math
 import runpy
+from collections import deque
 from collections.abc import Callable, Hashable, Mapping
 from importlib import import_module
 from pathlib import Path
@@ -18,6 +19,7 @@ from tenserve.serving.repository.naming import ModelFile
 from tenserve.serving.statistics import Statistics
 from tenserve.settings import Settings
 from tenserve.tasks.embedding import Embedder
+from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.loading import load_abilities
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import PredictRequest
@@ -62,7 +64,7 @@ class Loader:
         )
         try:
             label_warnings = _check_labels(engine, config.labels)
-            abilities = load_abilities(engine, file.path, config)
+            abilities = load_abilities(engine, file.path, config, config.max_kv_cache)
             if (current := Listing().fingerprint(file)) != fingerprint:
                 raise SetupError(f"{file.path} changed while it was being read")
             model = ServedModel(
@@ -76,7 +78,9 @@ class Loader:
             )
             model.warnings += label_warnings
             _report_task(model)
-            engine.prepare(packed=model.packs, wait=self._waits_for_kernels)
+            # A decoder's program for tensors is seldom wanted, so its first such request builds it.
+            if model.generations is None:
+                engine.prepare(packed=model.packs, wait=self._waits_for_kernels)
             if problem := _warm_up(model, None if is_alone else 1):
                 if settings.strict_readiness:
                     raise SetupError(problem)
@@ -149,6 +153,8 @@ def _warm_up(model: ServedModel, threads: int | None) -> str | None:
         if isinstance(request, Path):
             body = read_json(request.read_bytes(), PredictRequest)
             model.engine.run(read_inputs(model.settable_inputs, body.inputs or {}), options=options)
+        elif isinstance(task := model.abilities.task, TextGenerator):
+            deque(task.generate(task.prompt([0], {"max_tokens": 1})), 0)
         elif size_of((inputs := model.engine.example_inputs()).values()) <= _WARM_UP_BYTES:
             model.engine.run(inputs, options=options)
     except (EngineError, InvalidRequest, OSError) as error:

@@ -14,6 +14,8 @@ from tenserve.tasks.folder import side_folders
 _RESERVED = ("stats", ".", "..")
 _HUB_CACHE_FOLDER = re.compile(r"models--(.+?)--(.+)")
 _MAX_QUALIFIERS = 8
+# Of the files that optimum writes for one decoder, the first of these stands for the folder.
+_MAIN_FILES = ("decoder_model_merged", "decoder_model")
 
 
 @dataclass(frozen=True, slots=True)
@@ -98,15 +100,28 @@ def _as_versions(group: list[Claim], is_numbered: bool) -> dict[int, Claim] | No
 
 def _aliases(models: dict[str, dict[int, Claim]]) -> dict[str, tuple[str, ...]]:
     """The other names that each model would have, less those that two models would."""
+    paths = {claim.path for versions in models.values() for claim in versions.values()}
     wanted = {
         name: {alias for claim in versions.values() for alias in _other_names(claim)}
         for name, versions in models.items()
     }
+    for name, versions in models.items():
+        for claim in versions.values():
+            if _is_secondary(claim.path, paths):
+                wanted[name] &= {claim.given or plain_name(claim.path)}
     counts = Counter(alias for names in wanted.values() for alias in names)
     return {
         name: tuple(sorted(alias for alias in names if counts[alias] == 1 and alias not in models))
         for name, names in wanted.items()
     }
+
+
+def _is_secondary(path: Path, paths: Collection[Path]) -> bool:
+    """Whether another file of the same decoder stands for their folder."""
+    files = (path.with_stem(stem) for stem in _MAIN_FILES)
+    return (
+        path.stem.startswith("decoder_") and next(filter(paths.__contains__, files), path) != path
+    )
 
 
 def _other_names(claim: Claim) -> list[str]:

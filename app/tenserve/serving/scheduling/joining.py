@@ -53,10 +53,10 @@ class Joiner(Protocol):
         """One result for each part, with the outputs that its call asks for."""
 
 
-def joiners_for(engine: Model) -> list[Joiner]:
+def joiners_for(engine: Model, packing: Packing) -> list[Joiner]:
     """The joiners that a model is proved to allow, best first."""
     concat = Concat(engine) if engine.batching.safe else None
-    pack = Pack(engine, concat) if packing_of(engine).packs else None
+    pack = Pack(engine, concat) if packing.packs else None
     return [joiner for joiner in (pack, concat) if joiner]
 
 

@@ -20,7 +20,7 @@ from tenserve.serving.scheduling.admission import Admission
 from tenserve.serving.scheduling.batches import Batch, BatchLimits, Piece, RowTicket, next_batch
 from tenserve.serving.scheduling.costs import Costs
 from tenserve.serving.scheduling.failures import explained, retries
-from tenserve.serving.scheduling.joining import Joiner, Shape, Solo, UnevenOutput, joiners_for
+from tenserve.serving.scheduling.joining import Joiner, Shape, Solo, UnevenOutput
 from tenserve.serving.scheduling.lane import Lane
 from tenserve.serving.scheduling.policy import Demand, Start
 from tenserve.serving.statistics import Statistics
@@ -50,13 +50,20 @@ class RowLane(Lane):
     """One model's calls, most urgent first."""
 
     def __init__(
-        self, name: str, engine: Model, limits: ModelLimits, statistics: Statistics, threads: int
+        self,
+        name: str,
+        engine: Model,
+        joiners: list[Joiner],
+        limits: ModelLimits,
+        statistics: Statistics,
+        threads: int,
     ) -> None:
         self._name, self._engine, self._limits = name, engine, limits
         self._statistics, self._threads = statistics, threads
         self._all_outputs = frozenset(spec.name for spec in engine.outputs)
         self._solo = Solo(engine)
-        self.joiners: list[Joiner] = joiners_for(engine) if limits.batching else []
+        self.joiners = joiners
+        """The ways in which its calls may share a run, best first."""
         self.admission = Admission(name, limits)
         self.costs = Costs()
         self._queue: list[RowTicket] = []
