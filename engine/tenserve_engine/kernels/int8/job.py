@@ -39,7 +39,12 @@ class Header(IntEnum):
 _UNUSED, _GRID = Region(0), Region(2)
 HEADER_SIZE = len(Header) * WIDTH
 OVERFLOW_SIZE = 3
-"""A word that could overflow, in int32: its row, its step and itself. A count heads their list."""
+"""The int32 that name a group of words whose sums could overflow: its row, tap and first word.
+
+A list of them starts with an entry of its own: their count, and the words in each group.
+"""
+WORDS_PER_OVERFLOW = 10
+"""Mending a word costs what its tile saves on this many. For a pair, it is four times as many."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -86,15 +91,12 @@ class ProductJob(RoundingFields, WindowJob):
     sign_flip: int
     """128 if the input was int8, and its zero point still is."""
     groups: int = 1
-    is_dense: int = False
-    """Whether the rows are simply `pixel_stride` apart."""
     has_row_grids: int = False
     """Whether each row has its own zero point and scale."""
     has_weight_zeros: int = False
     """If so, one more panel follows the weight's, whose first column holds ones."""
-    can_overflow: int = True
-    """Whether any pair of weights is large enough to saturate int16."""
-    most_overflows: int = 0
+    safe_total: int = 0
+    """Activations that add up to no more than this cannot overflow int16 with these weights."""
     block_width: int = 0
     """For a depthwise convolution, the pixels of each line that a block holds."""
     table: Region

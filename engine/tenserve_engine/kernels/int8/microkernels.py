@@ -18,9 +18,9 @@ class Method(Enum):
     SIGNED_DOT = auto()
     """One instruction on Arm, once 128 is taken from the activations."""
     SATURATING = auto()
-    """Three instructions, whose int16 sums can overflow for activations above 128."""
+    """`vpmaddubsw`, whose int16 sums overflow if a lane's activations add up to too much."""
     SIGN_MOVED = auto()
-    """The same three and an XOR, which gives each weight's sign to a centered activation.
+    """`vpmaddubsw` after an XOR, which gives each weight's sign to a centered activation.
 
     Neither factor is then above 128 in magnitude, so nothing overflows.
     """
@@ -33,6 +33,8 @@ class Tile(NamedTuple):
     lanes: int
     rows: int
     vectors: int
+    words: int = 1
+    """The successive words whose products are summed in int16, before those are widened."""
 
 
 class Microkernel(NamedTuple):
@@ -40,8 +42,11 @@ class Microkernel(NamedTuple):
     feature: str | None
     """What the CPU must have."""
     exact: Tile
-    saturating: Tile | None = None
-    """A faster tile for a block in which few words could overflow. Their sums are then mended."""
+    saturating: tuple[Tile, ...] = ()
+    """Faster tiles, of one word and of two, for a block in which few sums could overflow.
+
+    Those sums are listed beforehand and mended afterwards, so the result is exact all the same.
+    """
 
     def routine(self, is_channelwise: bool) -> str:
         """The name of its compiled function, for full or for depthwise products."""
@@ -52,10 +57,18 @@ class Microkernel(NamedTuple):
 MICROKERNELS = (
     Microkernel("avx512_vnni", "avx512vnni", Tile(Method.UNSIGNED_DOT, 16, 6, 4)),
     Microkernel(
-        "avx512", "avx512bw", Tile(Method.SIGN_MOVED, 16, 6, 2), Tile(Method.SATURATING, 16, 6, 4)
+        "avx512",
+        "avx512bw",
+        Tile(Method.SIGN_MOVED, 16, 6, 2),
+        (Tile(Method.SATURATING, 16, 6, 2), Tile(Method.SATURATING, 16, 6, 2, words=2)),
     ),
     Microkernel("avx_vnni", "avxvnni", Tile(Method.UNSIGNED_DOT, 8, 6, 2)),
-    Microkernel("avx2", "avx2", Tile(Method.SIGN_MOVED, 8, 6, 1), Tile(Method.SATURATING, 8, 6, 2)),
+    Microkernel(
+        "avx2",
+        "avx2",
+        Tile(Method.SIGN_MOVED, 8, 6, 1),
+        (Tile(Method.SATURATING, 8, 4, 2), Tile(Method.SATURATING, 8, 6, 1, words=2)),
+    ),
     Microkernel("neon_dot", "dotprod", Tile(Method.SIGNED_DOT, 4, 6, 4)),
     Microkernel("portable", None, Tile(Method.UNSIGNED_DOT, 4, 4, 2)),
 )

@@ -9,9 +9,6 @@ from tenserve_engine.ir.dtypes import FLOAT32, INT8, INT16, INT32, UINT8
 from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.int8.job import LINES_PER_WORD, WIDTH, Header
 
-# Two products of 255 and weights that sum to this still fit in int16.
-_LARGEST_SAFE_PAIR = 128
-
 
 class Filters(NamedTuple):
     """A product's constants. All but the first hold one number, or one for each filter."""
@@ -87,10 +84,7 @@ def _panels(filters: Filters, groups: int) -> Array:
     return np.ascontiguousarray(columns.reshape(-1, WIDTH, columns.shape[-1]).swapaxes(1, 2))
 
 
-def can_overflow(panels: Array) -> bool:
-    """Whether `vpmaddubsw` could saturate. Quantizers that use 7 bits make sure that it cannot."""
-    for panel in panels:
-        pairs = panel[len(Header) :].view(INT8).astype(INT16)
-        if np.abs(pairs[:, ::2] + pairs[:, 1::2]).max() > _LARGEST_SAFE_PAIR:
-            return True
-    return False
+def safe_total(panels: Array) -> int:
+    """How much activations may add up to before their products could overflow int16."""
+    weights = panels[:, len(Header) :].view(INT8)
+    return (2**15 - 1) // max(int(weights.max()), -int(weights.min()), 1)

@@ -132,7 +132,7 @@ class _Product(ABC):
         rows, words = math.prod(x.shape[:3]), x.shape[3] // groups // 4
         source = (1, 1, rows, x.shape[3]), (0, 0, x.strides[2] if x.shape[2] > 1 else x.shape[3], 1)
         sweep = Sweep(source, (1, rows), call.out.shape[-1], call.activation.bounds)
-        fields |= self._fields | {"is_dense": True}
+        fields |= self._fields
         self._launch(
             call, tiling.product_job(call.launcher.threads, sweep, words, groups, **fields), x
         )
@@ -161,7 +161,7 @@ def _packed(
     build = partial(packing.pack, filters, groups)
     panels = site.cache.array(f"8-bit panels in {groups} groups", filters, build)
     fields = {
-        "can_overflow": microkernel.saturating is not None and packing.can_overflow(panels),
+        "safe_total": packing.safe_total(panels) if microkernel.saturating else 0,
         "has_weight_zeros": not filters.is_symmetric,
     }
     return site.link(PRODUCT[microkernel]), panels, fields

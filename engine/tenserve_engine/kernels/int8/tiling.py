@@ -12,6 +12,7 @@ from tenserve_engine.kernels.int8.job import (
     LINES_PER_WORD,
     OVERFLOW_SIZE,
     WIDTH,
+    WORDS_PER_OVERFLOW,
     ProductJob,
     StagingJob,
 )
@@ -19,14 +20,10 @@ from tenserve_engine.kernels.partition import even_share, wanted_tasks
 from tenserve_engine.kernels.strides import Layout
 
 _TILE_ROWS = 6
-# Weights that stay in the L2 cache meet a few rows at a time, whose sums stay in the L1 cache.
-_CACHED_WEIGHT_BYTES = 2**17
-_FEW_ROWS, _MANY_ROWS = 48, 132
-_FEWEST_ROWS = 24
+# A block of more rows has more sums than the L1 cache holds, and one of fewer spends more on calls.
+_MOST_ROWS, _FEWEST_ROWS = 96, 24
 _MOST_TAPS_LOCATED = 2**16
-# Mending a word costs about what the saturating tile saves on this many.
-_WORDS_PER_OVERFLOW = 10
-_DEPTHWISE_PIXELS = 56
+_DEPTHWISE_PIXELS = 32
 # In float32 multiply-adds: one of 8 bits takes about half the time, and rounding an output more.
 _COST_PER_OUTPUT = 8
 
@@ -36,19 +33,23 @@ def _sums(rows: int) -> Region:
     return Region((rows + 1) * WIDTH, INT32)
 
 
+def _table(entries: int) -> Region:
+    """It is filled a vector at a time."""
+    return Region(entries + LANES, POINTER)
+
+
 @lru_cache(maxsize=JOBS_KEPT)
 def product_job(threads: int, sweep: Sweep, words: int, groups: int, **fields: Any) -> ProductJob:
     rows, steps = sweep.pixels, sweep.taps * words
     panels = ceil_divide(sweep.out_channels // groups, WIDTH)
     cost = max(rows, 8) * sweep.out_channels * (2 * steps + _COST_PER_OUTPUT)
     wanted = ceil_divide(wanted_tasks(cost, threads), groups)
-    most_rows = _FEW_ROWS if 4 * steps * WIDTH * panels <= _CACHED_WEIGHT_BYTES else _MANY_ROWS
-    most_rows = min(most_rows, max(_FEWEST_ROWS, rows * panels // wanted))
+    most_rows = min(_MOST_ROWS, max(_FEWEST_ROWS, rows * panels // wanted))
     block_rows = rows if rows <= most_rows + _TILE_ROWS else even_share(rows, most_rows, _TILE_ROWS)
     block_rows = max(1, min(block_rows, _MOST_TAPS_LOCATED // sweep.taps))
     blocks = ceil_divide(rows, block_rows)
     task_blocks, task_panels = _cut(blocks, panels, wanted)
-    most_overflows = block_rows * steps // _WORDS_PER_OVERFLOW
+    most_overflows = block_rows * steps // WORDS_PER_OVERFLOW
     return ProductJob(
         tasks=ceil_divide(blocks, task_blocks) * groups * ceil_divide(panels, task_panels),
         cost=cost,
@@ -58,13 +59,12 @@ def product_job(threads: int, sweep: Sweep, words: int, groups: int, **fields: A
         block_rows=block_rows,
         task_blocks=task_blocks,
         task_panels=task_panels,
-        most_overflows=most_overflows,
-        table=Region(block_rows * sweep.taps, POINTER),
+        table=_table(block_rows * sweep.taps),
         padding=Region(words, INT32),
         sums=_sums(block_rows),
         row_sums=_sums(block_rows),
         # The count may pass its limit by one vector of words.
-        overflows=Region(1 + (most_overflows + LANES) * OVERFLOW_SIZE, INT32),
+        overflows=Region((1 + most_overflows + LANES) * OVERFLOW_SIZE, INT32),
         **sweep.job_fields(),
         **fields,
     )
@@ -73,9 +73,8 @@ def product_job(threads: int, sweep: Sweep, words: int, groups: int, **fields: A
 @lru_cache(maxsize=JOBS_KEPT)
 def depthwise_job(threads: int, sweep: Sweep, taps: int, **fields: Any) -> ProductJob:
     (height, width), images = sweep.out, sweep.source[0][0]
-    most_pixels = max(_DEPTHWISE_PIXELS // sweep.strides[1], 1)
-    block_width = even_share(width, most_pixels)
-    block_lines = even_share(height, most_pixels // width) if block_width == width else 1
+    block_width = even_share(width, _DEPTHWISE_PIXELS)
+    block_lines = even_share(height, _DEPTHWISE_PIXELS // width) if block_width == width else 1
     blocks = images * ceil_divide(height, block_lines) * ceil_divide(width, block_width)
     panels = ceil_divide(sweep.out_channels, WIDTH)
     cost = sweep.pixels * sweep.out_channels * (4 * taps + 2 * _COST_PER_OUTPUT)
@@ -91,7 +90,7 @@ def depthwise_job(threads: int, sweep: Sweep, taps: int, **fields: Any) -> Produ
         block_width=block_width,
         task_blocks=task_blocks,
         task_panels=task_panels,
-        table=Region(block_lines * block_width * taps, POINTER),
+        table=_table(block_lines * block_width * taps),
         padding=Region(WIDTH // 4, INT32),
         sums=_sums(block_lines * block_width),
         interleaved=Region(block_lines * line_groups * span * WIDTH, INT32),

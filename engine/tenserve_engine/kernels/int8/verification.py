@@ -1,6 +1,7 @@
 """Checks a microkernel against numpy before it is first used."""
 
 import ctypes
+import itertools
 import logging
 from collections.abc import Callable
 from functools import cache
@@ -30,7 +31,7 @@ def sound_microkernel(address_of: Callable[[str], int], is_channelwise: bool) ->
 
 @cache
 def _passes(name: str, address: int, is_channelwise: bool) -> bool:
-    passes = sums_are_exact(address, is_channelwise, rows=11, columns=WIDTH - 5, taps=2, words=3)
+    passes = sums_are_exact(address, is_channelwise, rows=11, columns=WIDTH - 5, taps=2, words=4)
     if not passes:
         _log.warning("the kernel %s gives wrong sums on this CPU, so it will not be used", name)
     return passes
@@ -50,7 +51,8 @@ def sums_are_exact(
 
     panel = pack(Filters(weights, zero, zero, bias))
     table = x.ctypes.data + np.arange(taps * rows, dtype=INT64) * x.strides[1]
-    for overflows in (None,) if is_channelwise else (None, _every_word(x)):
+    groups = [] if is_channelwise else [size for size in (1, 2) if words % size == 0]
+    for overflows in None, *(_every_group(rows, taps, words, size) for size in groups):
         sums = np.zeros((rows + 1, WIDTH), INT32)
         _MULTIPLY(address)(
             rows, columns, table.ctypes.data, taps, depth // 4, panel.ctypes.data, _ZERO_POINT,
@@ -61,9 +63,7 @@ def sums_are_exact(
     return True
 
 
-def _every_word(x: Array) -> Array:
-    """A list of overflows that names every word of `x`."""
-    words = x[:, :, 0].view(INT32)
-    tap, row, word = np.indices(words.shape)
-    entries = np.stack([row, tap * words.shape[2] + word, words], -1)
-    return np.append(words.size, entries).astype(INT32)
+def _every_group(rows: int, taps: int, words: int, size: int) -> Array:
+    """A list of overflows that names every group of `size` words."""
+    entries = list(itertools.product(range(rows), range(taps), range(0, words, size)))
+    return np.array([(len(entries), size, 0), *entries], INT32)

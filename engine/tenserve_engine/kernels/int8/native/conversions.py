@@ -2,6 +2,8 @@
 
 import math
 
+from llvmlite import ir
+
 from tenserve_engine.device.jit import maths
 from tenserve_engine.device.jit.compiler import implements, inlined, routine
 from tenserve_engine.device.jit.pointers import Bytes, Floats, Ints, address_of
@@ -11,11 +13,14 @@ from tenserve_engine.device.jit.tracing import (
     Variable,
     at_least,
     at_most,
+    builder,
     call,
+    lanewise,
     loop,
     shuffle,
     term,
     traced,
+    when,
     where,
 )
 from tenserve_engine.device.jit.vectors import Reduction, Span, spans
@@ -31,12 +36,15 @@ from tenserve_engine.kernels.int8.job import (
     SlicesJob,
 )
 from tenserve_engine.kernels.int8.native.levels import (
+    ROUNDER,
     TracedAddition,
     TracedLevels,
     byte_spans,
     centered,
 )
 
+# The two ways to a quotient below 256 differ by at most 2**-13, even with a subnormal reciprocal.
+_CLEAR_OF_A_TIE = 0.5 - 2**-12
 # Instructions that pick bytes from a table of 16: the feature, the intrinsic and its lanes.
 _BYTE_SHUFFLES = (
     ("avx512bw", "llvm.x86.avx512.pshuf.b.512", 64),
@@ -53,11 +61,20 @@ def _part(job: FlatJob, task: int) -> tuple[int, int]:
     return start, min(job.task_size, job.size - start)
 
 
+def _any(conditions: Term) -> Term:
+    return Term(builder().bitcast(conditions.value, ir.IntType(conditions.lanes))).equals(0) ^ 1
+
+
 @traced
 def _divide_and_round(x: Term, count: Term, scale: Term, zero_point: Term, out: Term) -> None:
-    levels = TracedLevels(zero_point, term(0), term(255))
+    """Division is slow, and a product with the reciprocal rounds alike unless it is near a tie."""
+    levels, reciprocal = TracedLevels(zero_point, term(0), term(255)), 1.0 / scale
     for span in byte_spans(count):
-        span.store(out, levels.nearest(span.load(x) / scale))
+        steps = Variable(span.load(x) * reciprocal)
+        error = lanewise("fabs", steps.now - ((steps.now + ROUNDER) - ROUNDER))
+        with when(_any((error < _CLEAR_OF_A_TIE) ^ 1)):
+            steps.now = span.load(x) / scale
+        span.store(out, levels.nearest(steps.now))
 
 
 @routine

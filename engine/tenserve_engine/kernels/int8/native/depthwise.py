@@ -28,7 +28,7 @@ from tenserve_engine.kernels.int8.job import (
 )
 from tenserve_engine.kernels.int8.microkernels import Microkernel
 from tenserve_engine.kernels.int8.native.epilogue import finish
-from tenserve_engine.kernels.int8.native.product import fill_padding
+from tenserve_engine.kernels.int8.native.product import fill_padding, point_along
 from tenserve_engine.kernels.int8.native.tile import CHANNELWISE
 
 
@@ -101,17 +101,15 @@ def _gather_block(
 @inlined
 def _locate_taps(job: ProductJob, lines: int, width: int, span: int, scratch: Floats) -> None:
     """Point `table[tap, row]` into `interleaved`. Weights in several parts repeat the window."""
-    table, slot = as_table(scratch + job.table), 0
+    table, pixels = as_table(scratch + job.table), scratch + job.interleaved
     groups = (job.kernel_height + LINES_PER_WORD - 1) // LINES_PER_WORD
     for _ in range(job.taps // (groups * job.kernel_width)):
         for group in range(groups):
             for tap_x in range(job.kernel_width):
                 for line in range(lines):
                     first = (line * groups + group) * span + tap_x * job.dilation_x
-                    for pixel in range(width):
-                        place = (first + pixel * job.step_x) * WIDTH
-                        table[slot + pixel] = scratch + job.interleaved + place
-                    slot += width
+                    point_along(width, pixels + first * WIDTH, job.step_x * WIDTH, table)
+                    table = table + width
 
 
 def _depthwise_routine(microkernel: Microkernel) -> Callable[..., None]:

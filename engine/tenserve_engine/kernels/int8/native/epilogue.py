@@ -4,7 +4,7 @@ from tenserve_engine.device.jit.compiler import routine
 from tenserve_engine.device.jit.maths import clamp
 from tenserve_engine.device.jit.pointers import Bytes, Floats, Int32s, address_of, offset_if_given
 from tenserve_engine.device.jit.tracing import FLOAT, Term, both_ways, loop, term, traced
-from tenserve_engine.device.jit.vectors import Span, spans
+from tenserve_engine.device.jit.vectors import Span, prefetch, spans
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.int8.job import WIDTH, Header, ProductJob
 from tenserve_engine.kernels.int8.native.levels import (
@@ -33,6 +33,9 @@ def _write_levels(
         for span in byte_spans(columns):
             scale = _constants(panel, Header.SCALE, span)
             with loop(0, rows) as row:
+                # The next block's lines take as long to arrive as its sums take to compute.
+                for array in (out, residual) if adds else (out,):
+                    prefetch(array, (row + rows) * stride + span.offset)
                 steps = as_float(_whole(span).load(sums + row * WIDTH)) * scale
                 if adds:
                     own = levels.rounded(steps, addition.first_zero)

@@ -9,6 +9,7 @@ from tenserve_engine.device.jit.pointers import (
     Bytes,
     Floats,
     Int32s,
+    Table,
     as_floats,
     as_int32s,
     as_table,
@@ -19,19 +20,14 @@ from tenserve_engine.device.jit.tracing import (
     Term,
     Variable,
     builder,
-    call,
     loop,
-    repeated,
-    term,
+    shaped,
     traced,
-    when,
 )
-from tenserve_engine.device.jit.vectors import Span, spans
+from tenserve_engine.device.jit.vectors import Span
 from tenserve_engine.device.target import LANES
-from tenserve_engine.kernels.gemm.native.product import locate_taps
 from tenserve_engine.kernels.int8.job import (
     HEADER_SIZE,
-    OVERFLOW_SIZE,
     PRODUCT,
     WIDTH,
     Header,
@@ -39,52 +35,8 @@ from tenserve_engine.kernels.int8.job import (
 )
 from tenserve_engine.kernels.int8.microkernels import Microkernel
 from tenserve_engine.kernels.int8.native.epilogue import finish
-from tenserve_engine.kernels.int8.native.tile import MULTIPLY, TOP_BITS
-
-# With a zero point this high, about half of all activations have their top bit set.
-_HIGH_ZERO_POINT = 96
-
-
-@traced
-def _list_high_words(job: ProductJob, rows: Term, table: Term, overflows: Term) -> None:
-    """List the words with a byte above 127. After a ReLU they are rare, and only they can overflow.
-
-    Once there are more than `most_overflows`, this counts no further.
-    """
-    count, most, words = Variable(0), job.most_overflows, term(job.words)
-
-    def note(line: Term, row: Term, first_step: Term, span: Span) -> None:
-        is_high = (span.load(line).bits_as(INT32) & TOP_BITS).equals(0) ^ 1
-        mask = Term(builder().bitcast(is_high.value, ir.IntType(LANES))).converted("zext", INT64)
-        with when((mask > 0) & (count.now < most + 1)):
-            left = Variable(mask)
-            with repeated(lambda: left.now > 0):
-                lane = call("llvm.cttz.i64", INT64, left.now.value, ir.IntType(1)(1))
-                word, entry = lane + span.offset, overflows + (count.now * OVERFLOW_SIZE + 1)
-                entry[0] = row.converted("trunc", INT32)
-                entry[1] = (first_step + word).converted("trunc", INT32)
-                entry[2] = Term(builder().load((line + word).value, align=1)).bits_as(INT32)
-                count.now += 1
-                left.now &= left.now - 1
-
-    with loop(0, job.taps) as tap, loop(0, rows) as row:
-        line = table[tap * rows + row]
-        for span in spans(words):
-            note(line, row, tap * words, span)
-    overflows[0] = count.now.converted("trunc", INT32)
-
-
-@inlined
-def _overflows_in(job: ProductJob, rows: int, zero_point: int, scratch: Floats) -> Int32s:
-    """A block's list for a saturating tile, or null if the exact tile would be faster."""
-    overflows = as_int32s(scratch + job.overflows)
-    if not job.can_overflow:
-        overflows[0] = 0
-        return overflows
-    if zero_point >= _HIGH_ZERO_POINT:
-        return as_int32s(0)
-    _list_high_words(job, rows, as_table(scratch + job.table), overflows)
-    return overflows if overflows[0] <= job.most_overflows else as_int32s(0)
+from tenserve_engine.kernels.int8.native.overflows import list_overflows
+from tenserve_engine.kernels.int8.native.tile import MULTIPLY
 
 
 @traced
@@ -93,6 +45,51 @@ def _subtract_multiple(sums: Term, constants: Term, factor: Term) -> None:
         place = Span(column)
         multiple = place.load(constants) * factor.converted("trunc", INT32)
         place.store(sums, place.load(sums) - multiple)
+
+
+@traced
+def point_along(count: Term, first: Term, stride: Term, table: Term) -> None:
+    """Fill `count` entries of a table with addresses that are `stride` words apart.
+
+    It writes whole vectors, so entries must be filled in order, and the table needs room to spare.
+    """
+    lanes, step = LANES // 2, stride * 4
+    offsets = Term(ir.Constant(shaped(INT64, lanes), list(range(lanes)))) * step
+    addresses = Variable(offsets + Term(builder().ptrtoint(first.value, INT64)))
+    entries = Term(builder().bitcast(table.value, INT64.as_pointer()))
+    with loop(0, count, lanes) as index:
+        Span(index, lanes).store(entries, addresses.now)
+        addresses.now += step * lanes
+
+
+@inlined
+def _locate_taps(
+    job: ProductJob, first: int, rows: int, x: Floats, padding: Floats, table: Table
+) -> None:
+    """Fill `table[tap, row]` with where each output pixel's window meets the input."""
+    first_line, first_x = divmod(first, job.out_width)
+    first_image, first_y = divmod(first_line, job.out_height)
+    for tap_y in range(job.kernel_height):
+        for tap_x in range(job.kernel_width):
+            image, out_y, out_x, left = first_image, first_y, first_x, rows
+            while left:
+                count = min(left, job.out_width - out_x)
+                y = out_y * job.step_y + tap_y * job.dilation_y - job.top
+                at = out_x * job.step_x + tap_x * job.dilation_x - job.left
+                if 0 <= y < job.height:
+                    line = x + image * job.image_stride + y * job.line_stride
+                    stride = job.step_x * job.pixel_stride
+                    point_along(count, line + at * job.pixel_stride, stride, table)
+                    start, stop = 0, count
+                    while start < stop and at + start * job.step_x < 0:
+                        table[start], start = padding, start + 1
+                    while start < stop and at + (stop - 1) * job.step_x >= job.width:
+                        table[stop - 1], stop = padding, stop - 1
+                else:
+                    point_along(count, padding, 0, table)
+                table, left, out_x, out_y = table + count, left - count, 0, out_y + 1
+                if out_y == job.out_height:
+                    image, out_y = image + 1, 0
 
 
 @inlined
@@ -104,7 +101,7 @@ def fill_padding(job: ProductJob, zero_point: int, words: int, scratch: Floats) 
 
 
 def _product_routine(microkernel: Microkernel) -> Callable[..., None]:
-    multiply, saturates = MULTIPLY[microkernel], microkernel.saturating is not None
+    multiply, saturates = MULTIPLY[microkernel], bool(microkernel.saturating)
 
     @implements(PRODUCT[microkernel])
     def product(
@@ -133,18 +130,16 @@ def _product_routine(microkernel: Microkernel) -> Callable[..., None]:
         source, table = as_floats(x) + group * job.words, as_table(scratch + job.table)
         sums, row_sums = as_int32s(scratch + job.sums), as_int32s(scratch + job.row_sums)
         shared_zero = 0 if job.has_row_grids else x_zero[0] ^ job.sign_flip
-        padding = fill_padding(job, shared_zero, 0 if job.is_dense else job.words, scratch)
+        padding = fill_padding(job, shared_zero, job.words, scratch)
+        listed = as_int32s(scratch + job.overflows)
+        listed[1] = 2
 
         for first in range(start, stop, max(job.block_rows, 1)):
             rows, zeros = min(job.block_rows, stop - first), x_zero + first * job.has_row_grids
-            if job.is_dense:
-                for row in range(rows):
-                    table[row] = source + (first + row) * job.pixel_stride
-            else:
-                locate_taps(job, first, rows, source, padding, table)
-            overflows = as_int32s(0)
+            _locate_taps(job, first, rows, source, padding, table)
             if saturates:
-                overflows = _overflows_in(job, rows, zeros[0] ^ job.sign_flip, scratch)
+                list_overflows(job, rows, table, zeros[0] ^ job.sign_flip, listed)
+            overflows = listed if saturates and listed[1] else as_int32s(0)
             if job.has_weight_zeros:
                 ones = panels + job.groups * group_panels * panel_size
                 multiply(rows, 1, table, job.taps, job.words, ones, 0, overflows, row_sums)

@@ -5,16 +5,19 @@ holds four successive depths. Sums go to a block of scratch memory, where an epi
 the L1 cache, so microkernels and epilogues need know nothing of each other.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any, TypeAlias
 
-from tenserve_engine.device.jit.compiler import inlined, routine
+from tenserve_engine.device.jit.compiler import routine
 from tenserve_engine.device.jit.dots import (
     INT8,
     reinterpreted,
     saturating_dot,
+    saturating_pairs,
     signed_dot,
     unsigned_dot,
+    widened_pairs,
 )
 from tenserve_engine.device.jit.pointers import Int32s, Table, address_of
 from tenserve_engine.device.jit.tracing import (
@@ -26,7 +29,6 @@ from tenserve_engine.device.jit.tracing import (
     builder,
     cases,
     loop,
-    repeated,
     splat,
     traced,
     where,
@@ -35,29 +37,31 @@ from tenserve_engine.device.jit.vectors import Span, prefetch
 from tenserve_engine.kernels.int8.job import HEADER_SIZE, OVERFLOW_SIZE, WIDTH, Header
 from tenserve_engine.kernels.int8.microkernels import MICROKERNELS, Method, Microkernel, Tile
 
-TOP_BITS = 0x80808080 - 2**32
-"""The top bit of each byte of an int32."""
+_TOP_BITS = 0x80808080 - 2**32
 # This many steps of a panel take 24 KB, and stay in the L1 cache while all rows pass.
 _MOST_STEPS = 96
 _LINE = 16
 
-_Accumulate: TypeAlias = Callable[[Term, Term], Term]
-"""Takes a vector of sums and one of activations."""
+_Accumulate: TypeAlias = Callable[[Term, Sequence[Term]], Term]
+"""Takes a vector of sums, and one of activations for each of the tile's words."""
 
 
-def _multiplier(method: Method, weights: Term) -> _Accumulate:
-    """Prepares one vector of weights, for all the rows that it meets."""
-    if method is Method.UNSIGNED_DOT:
-        return lambda total, x: unsigned_dot(total, x, weights)
-    if method is Method.SIGNED_DOT:
-        return lambda total, x: signed_dot(total, x ^ TOP_BITS, weights)
+def _multiplier(method: Method, weights: Sequence[Term]) -> _Accumulate:
+    """Prepares a vector of weights for each of the tile's words, once for all its rows."""
     if method is Method.SATURATING:
-        return lambda total, x: saturating_dot(total, x, weights)
+        return lambda total, x: (
+            total + widened_pairs(reduce(Term.__add__, map(saturating_pairs, x, weights)))
+        )
+    (weight,) = weights
+    if method is Method.UNSIGNED_DOT:
+        return lambda total, x: unsigned_dot(total, x[0], weight)
+    if method is Method.SIGNED_DOT:
+        return lambda total, x: signed_dot(total, x[0] ^ _TOP_BITS, weight)
     # x ^ 128 is x - 128, and x ^ 127 is the negative of that, less one.
-    signed = reinterpreted(weights, INT8)
+    signed = reinterpreted(weight, INT8)
     magnitudes = reinterpreted(where(signed < 0, -signed, signed), INT32)
     flips = reinterpreted(where(signed < 0, Term(INT8(127)), -128), INT32)
-    return lambda total, x: saturating_dot(total, magnitudes, x ^ flips)
+    return lambda total, x: saturating_dot(total, magnitudes, x[0] ^ flips)
 
 
 def _starter(tile: Tile) -> Callable[..., Any]:
@@ -84,6 +88,7 @@ def _as_words(pointer: Term) -> Term:
 
 def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
     lanes, width = tile.lanes, tile.lanes * tile.vectors
+    heights = sorted({1, 2, 4, tile.rows}, reverse=True)
 
     @traced
     def accumulate(
@@ -106,25 +111,26 @@ def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
             places = [Span(vector * lanes, lanes) for vector in range(len(totals[0]))]
             step = Variable(weights + column)
 
-            def take_step(activations: Callable[[int, Span], Term]) -> None:
-                multipliers = [_multiplier(tile.method, at.load(step.now)) for at in places]
+            def take_step(activations: Callable[[int, Span], list[Term]]) -> None:
+                steps = [step.now + word * WIDTH for word in range(tile.words)]
+                multipliers = [_multiplier(tile.method, list(map(at.load, steps))) for at in places]
                 for line, row_totals in enumerate(totals):
                     for at, multiply, total in zip(places, multipliers, row_totals, strict=True):
                         total.now = multiply(total.now, activations(line, at))
-                step.now += WIDTH
+                step.now += tile.words * WIDTH
 
             with loop(0, taps) as tap:
                 lines = [_as_words(table[tap * rows + row + i]) for i in range(len(totals))]
                 if is_channelwise:
-                    take_step(lambda line, at: at.load(lines[line] + column))
+                    take_step(lambda line, at: [at.load(lines[line] + column)])
                     return
-                with loop(first_word, first_word + words) as word:
+                with loop(first_word, first_word + words, tile.words) as word:
                     # Few rows are bound by memory, and need a hint for every line.
-                    for hint in range(0, width, _LINE * (1 if len(totals) < tile.rows else 2)):
+                    spacing = _LINE * (1 if len(totals) < tile.rows else 2)
+                    for hint in range(0, width * tile.words, spacing):
                         prefetch(upcoming.now, hint)
-                    upcoming.now += ahead_step
-                    broadcasts = [_broadcast(line + word, lanes) for line in lines]
-                    take_step(lambda line, _: broadcasts[line])
+                    upcoming.now += ahead_step * tile.words
+                    take_step(lambda line, _: _broadcast(lines[line] + word, tile))
 
         def sum_tile(row: Term, column: Term, height: int, vectors: int) -> None:
             places = [Span(column + vector * lanes, lanes) for vector in range(vectors)]
@@ -138,31 +144,27 @@ def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
                 for at, total in zip(places, row_totals, strict=True):
                     at.store(sums + line * WIDTH, total.now)
 
-        row = Variable(0)
-        with repeated(lambda: row.now < rows):
-            # The last two tiles share their rows, since a very low one cannot fill the pipeline.
-            left = rows - row.now
-            is_shared = (left > tile.rows) & (left < 2 * tile.rows)
-            height = where(is_shared, (left + 1) >> 1, at_most(left, tile.rows))
-            with loop(0, columns, width) as column:
-                needed = at_most((columns - column + (lanes - 1)) / lanes, tile.vectors)
-                for vectors in cases(needed, list(range(1, tile.vectors + 1))):
-                    for lines in cases(height, list(range(1, tile.rows + 1))):
-                        sum_tile(row.now, column, lines, vectors)
-            row.now += height
+        with loop(0, columns, width) as column:
+            needed = at_most((columns - column + (lanes - 1)) / lanes, tile.vectors)
+            for vectors in cases(needed, list(range(1, tile.vectors + 1))):
+                done = Variable(0)
+                for height in heights:
+                    with loop(done.now, rows - (height - 1), height) as row:
+                        sum_tile(row, column, height, vectors)
+                        done.now = row + height
 
     return accumulate
 
 
-def _broadcast(word: Term, lanes: int) -> Term:
-    return splat(Term(builder().load(word.value, align=1)), lanes)
+def _broadcast(first: Term, tile: Tile) -> list[Term]:
+    words = (Term(builder().load((first + word).value, align=1)) for word in range(tile.words))
+    return [splat(word, tile.lanes) for word in words]
 
 
 def _block_function(tile: Tile, is_channelwise: bool) -> Callable[..., None]:
     write_starts, accumulate = _starter(tile), _accumulator(tile, is_channelwise)
     tile_rows, tile_width = tile.rows, tile.lanes * tile.vectors
 
-    @inlined
     def sum_block(
         rows: int,
         columns: int,
@@ -183,7 +185,8 @@ def _block_function(tile: Tile, is_channelwise: bool) -> Callable[..., None]:
         tap_block, word_block = taps, words
         if taps * words > _MOST_STEPS:
             parts = (words + _MOST_STEPS - 1) // _MOST_STEPS
-            tap_block, word_block = max(_MOST_STEPS // words, 1), (words + parts - 1) // parts
+            tap_block = max(_MOST_STEPS // words, 1)
+            word_block = (words + 2 * parts - 1) // (2 * parts) * 2
         for tap in range(0, taps, max(tap_block, 1)):
             for word in range(0, words, max(word_block, 1)):
                 accumulate(
@@ -193,32 +196,47 @@ def _block_function(tile: Tile, is_channelwise: bool) -> Callable[..., None]:
                 )  # fmt: skip
                 starts, starts_stride = sums, WIDTH
 
-    return sum_block
+    sum_block.__name__ = "_".join(map(str, ["sum", tile.method.name, *tile[1:], is_channelwise]))
+    return routine(sum_block)
 
 
-def _mender(lanes: int) -> Callable[..., Any]:
+def _mender(tile: Tile) -> Callable[..., Any]:
     @traced
-    def mend(overflows: Term, columns: Term, weights: Term, sums: Term) -> None:
-        """Replace each listed word's products by those of two halves that cannot overflow."""
-        with loop(0, overflows[0].converted("sext", INT64)) as index:
-            entry = overflows + (index * OVERFLOW_SIZE + 1)
-            row, step = (entry[field].converted("sext", INT64) for field in (0, 1))
-            x = splat(entry[2], lanes)
-            with loop(0, columns, lanes) as column:
-                place = Span(column, lanes)
-                weight, total = place.load(weights + step * WIDTH), place.load(sums + row * WIDTH)
-                total = saturating_dot(total, x & TOP_BITS, weight)
-                total = saturating_dot(total, x & ~TOP_BITS, weight)
-                place.store(sums + row * WIDTH, total - saturating_dot(x & 0, x, weight))
+    def mend(
+        overflows: Term,
+        rows: Term,
+        columns: Term,
+        table: Term,
+        words: Term,
+        panel: Term,
+        sums: Term,
+    ) -> None:
+        """Replace each listed group's products by those of halves that cannot overflow."""
+        with loop(1, overflows[0].converted("sext", INT64) + 1) as index:
+            entry = overflows + index * OVERFLOW_SIZE
+            row, tap, word = (entry[at].converted("sext", INT64) for at in range(OVERFLOW_SIZE))
+            x = _broadcast(_as_words(table[tap * rows + row]) + word, tile)
+            first = panel + ((tap * words + word) * WIDTH + HEADER_SIZE)
+            with loop(0, columns, tile.lanes) as column:
+                place = Span(column, tile.lanes)
+                weights = [place.load(first + step * WIDTH) for step in range(tile.words)]
+                total = place.load(sums + row * WIDTH)
+                total -= _multiplier(tile.method, weights)(total & 0, x)
+                for levels, weight in zip(x, weights, strict=True):
+                    total = saturating_dot(total, levels & _TOP_BITS, weight)
+                    total = saturating_dot(total, levels & ~_TOP_BITS, weight)
+                place.store(sums + row * WIDTH, total)
 
     return mend
 
 
 def _microkernel_routine(microkernel: Microkernel, is_channelwise: bool) -> Callable[..., None]:
-    saturating = None if is_channelwise else microkernel.saturating
+    saturates = bool(microkernel.saturating) and not is_channelwise
     sum_exactly = _block_function(microkernel.exact, is_channelwise)
-    sum_quickly = _block_function(saturating, False) if saturating else sum_exactly
-    saturates, mend = saturating is not None, _mender(microkernel.exact.lanes)
+    # Where there are no saturating tiles, numba drops the branches that would call these.
+    single, double = microkernel.saturating or [microkernel.exact] * 2
+    sum_singly, sum_doubly = (_block_function(tile, False) for tile in (single, double))
+    mend_singles, mend_doubles = _mender(single), _mender(double)
 
     def multiply(
         rows: int,
@@ -233,14 +251,17 @@ def _microkernel_routine(microkernel: Microkernel, is_channelwise: bool) -> Call
     ) -> None:
         """Fill `sums`, which is [rows + 1, WIDTH], from `table`, which is [taps, rows].
 
-        `overflows` is null, or lists every word of the input that could saturate a pair's sum.
+        `overflows` is null, or lists every group of words whose int16 sums could overflow.
         A channelwise routine reads a word for each column at each tap.
         """
-        if saturates and address_of(overflows):
-            sum_quickly(rows, columns, table, taps, words, panel, zero_point, sums)
-            mend(overflows, columns, panel + HEADER_SIZE, sums)
-        else:
+        if not saturates or not address_of(overflows):
             sum_exactly(rows, columns, table, taps, words, panel, zero_point, sums)
+        elif overflows[1] == 1:
+            sum_singly(rows, columns, table, taps, words, panel, zero_point, sums)
+            mend_singles(overflows, rows, columns, table, words, panel, sums)
+        else:
+            sum_doubly(rows, columns, table, taps, words, panel, zero_point, sums)
+            mend_doubles(overflows, rows, columns, table, words, panel, sums)
 
     multiply.__name__ = microkernel.routine(is_channelwise).rpartition(".")[2]
     return routine(multiply)
