@@ -81,6 +81,7 @@ CONVOLUTIONS = {
     "few-channels-dilated": ((1, 5, 8, 8), 9, (3, 2), PADDED + ", dilations = [2, 3]", 1),
     "deep": ((1, 132, 13, 13), 136, (3, 3), PADDED, 1),
     "grouped": ((2, 18, 5, 6), 201, (3, 3), PADDED, 3),
+    "narrow-groups": ((1, 24, 5, 6), 36, (3, 3), PADDED, 12),
     "grouped-pointwise": ((2, 16, 5, 6), 10, (1, 1), "", 2),
     "one-axis": ((2, 20, 31), 17, (5,), ', auto_pad = "SAME_UPPER", strides = [2]', 1),
     "depthwise": ((2, 152, 9, 7), 152, (3, 3), PADDED, 152),

@@ -2,6 +2,7 @@
 
 from tenserve_engine.kernels.int8 import (  # noqa: F401 (they declare kernels)
     conversions,
+    convolution,
+    dense,
     pooling,
-    products,
 )

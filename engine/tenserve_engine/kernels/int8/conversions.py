@@ -29,7 +29,7 @@ from tenserve_engine.kernels.int8.job import (
 from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.kernels.strides import in_words, memory_order
-from tenserve_engine.ops.registry import FUSED
+from tenserve_engine.ops.registry import FUSED, MICROSOFT
 
 _COST_PER_ELEMENT = 6
 
@@ -94,11 +94,13 @@ def _conversion(site: KernelSite, routine: Routine, types: tuple[Any, Any]) -> K
 
 
 @kernel("QuantizeLinear", float32=(0, 1))
+@kernel("QuantizeLinear", domain=MICROSOFT, float32=(0, 1))
 def quantize(site: KernelSite) -> Kernel | Decline:
     return _conversion(site, QUANTIZE, (FLOAT32, UINT8))
 
 
 @kernel("DequantizeLinear", float32=[1])
+@kernel("DequantizeLinear", domain=MICROSOFT, float32=[1])
 def dequantize(site: KernelSite) -> Kernel | Decline:
     return _conversion(site, DEQUANTIZE, (UINT8, FLOAT32))
 

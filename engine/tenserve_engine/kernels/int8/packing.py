@@ -28,6 +28,17 @@ class Filters(NamedTuple):
             zero_point=self.zero_point.astype(INT32) - 128,
         )
 
+    def joined(self, groups: int, count: int) -> "Filters":
+        """With every `count` groups made one, in which a filter gives no weight to the others."""
+        if count == 1:
+            return self
+        filters, *window, depth = self.levels.shape
+        levels = np.empty((filters, *window, count, depth), self.levels.dtype)
+        levels[:] = self.zero_point.reshape(-1, 1, 1, 1, 1)
+        each = np.arange(filters)
+        levels[each, :, :, each // (filters // groups) % count] = self.levels
+        return self._replace(levels=levels.reshape(filters, *window, -1))
+
     @property
     def is_symmetric(self) -> bool:
         """Whether every zero point is 0 once the weights are int8."""

@@ -63,7 +63,7 @@ def quantize_to_unsigned(edit: Editor, x: Value) -> Replacement:
 @rule(lambda x: dequantize(x))
 def dequantize_from_unsigned(edit: Editor, x: Value) -> Replacement:
     grid = grid_of(edit.result)
-    if grid is None or x.dtype != INT8 or x.constant is not None or grid.zero_point > 127:
+    if grid is None or x.dtype != INT8 or x.constant is not None:
         return None
     unsigned = grid._replace(zero_point=grid.zero_point + 128)
     return edit.add("DequantizeLinear", _look_up(edit, x, _TO_UNSIGNED), *unsigned.as_inputs())

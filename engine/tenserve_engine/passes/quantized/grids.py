@@ -47,11 +47,15 @@ def grid_of(value: Value) -> Grid | None:
     scale, zero = number(node.input(1)), node.input(2)
     if scale is None or not 0 < scale < math.inf or node.attributes.get("precision"):
         return None
-    if not is_float32(node.inputs[0] if kind_of(node) in QUANTIZE else value):
+    source = node.operands[0]
+    real, levels = (source, value) if kind_of(node) in QUANTIZE else (value, source)
+    if not is_float32(real):
         return None
     if zero is None:
         return Grid(scale, 0)
-    if zero.constant is None or zero.constant.size != 1 or zero.constant.dtype.kind not in "iu":
+    if zero.constant is None or zero.constant.size != 1 or zero.dtype != levels.dtype:
+        return None
+    if zero.constant.dtype.kind not in "iu":
         return None
     return Grid(scale, int(zero.constant.item()))
 
