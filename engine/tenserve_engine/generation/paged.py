@@ -1,6 +1,8 @@
 """The decoder whose graph was rewritten to use the engine's cache."""
 
+import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import accumulate
 
 import numpy as np
@@ -33,6 +35,9 @@ class PagedDecoder:
         pool.type = TensorType(pool.dtype, cache.pool.shape)
         self._token_type = tokens.dtype
         self._program = compile_program(step.graph, operators, options)
+        if not self._program.needs_blas:
+            # Setting BLAS's threads, for nothing, would take 2% of a step.
+            self._program = replace(self._program, serial_elements=sys.maxsize)
         # The second run of a size records its tape.
         for _ in range(2):
             self._run([0], [0], [SPARE_SLOT], [0], None)

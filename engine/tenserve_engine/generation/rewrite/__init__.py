@@ -212,10 +212,14 @@ def _cut_at_head(graph: Graph) -> tuple[Graph, Graph]:
         has_product |= node.op_type in _PRODUCTS
         if has_product and len(needed) == 1:
             body = graph.extract(graph.inputs, list(needed))
-            # Look-ups run in numpy. With all of them first, the rest is one run of kernels.
-            body.nodes.sort(key=lambda n: any(value.producer for value in n.operands))
+            # Look-ups by position run in numpy. With them first, the rest is one tape.
+            body.nodes.sort(key=partial(_is_no_look_up, body.inputs[1]))
             return body, graph.extract(list(needed), graph.outputs)
     raise Unrecognised("its logits do not come from one last product")
+
+
+def _is_no_look_up(positions: Value, node: Node) -> bool:
+    return node.op_type != "Gather" or node.input(1) is not positions
 
 
 def _require_tokenwise(graph: Graph, operators: Registry) -> None:
