@@ -15,6 +15,9 @@ from tokenizers import Tokenizer
 import tenserve_engine
 from benchmarks.generation.peers import Peer
 from tenserve_engine import GenerateOptions, Generator
+from tenserve_engine.formats import read_model
+from tenserve_engine.generation.ports import Ports, counted
+from tenserve_engine.ops import BUILT_IN
 
 TEXTS = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
 PASSAGE_TOKENS, PASSAGES = 512, 4
@@ -33,16 +36,15 @@ def onnxruntime_logprobs(path: Path, passages: list[list[int]]) -> list[float]:
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     import onnxruntime
 
-    session, model = onnxruntime.InferenceSession(path), tenserve_engine.load(path)
-    pasts = [spec for spec in model.inputs if spec.name.startswith("past")]
-    _, heads, _, depth = model.outputs[1].shape
-    empty = {spec.name: np.zeros((1, heads, 0, depth), spec.dtype) for spec in pasts}
+    session, ports = onnxruntime.InferenceSession(path), Ports.of(read_model(path).graph, BUILT_IN)
+    empty = {
+        past.name: np.zeros([size or 0 for size in shape], past.dtype)
+        for past, shape in ports.past_shapes.items()
+    }
     logprobs = []
     for ids in passages:
-        row = np.array([ids])
-        known = {"input_ids": row, "attention_mask": row * 0 + 1, **empty}
-        known["position_ids"] = np.arange(len(ids))[None]
-        feeds = {spec.name: known[spec.name] for spec in model.inputs}
+        feeds = {counter.name: counted(counter, 0, len(ids)) for counter in ports.counters}
+        feeds |= {ports.tokens.name: np.array([ids]), **empty}
         logits = session.run(["logits"], feeds)[0][0, :-1].astype(np.float32)
         logits -= logits.max(1, keepdims=True)
         own = logits[range(len(logits)), ids[1:]] - np.log(np.exp(logits).sum(1))
