@@ -58,7 +58,7 @@ def check_embedder(server, name, oracle):
 
 
 def check_reranker(server, name, oracle):
-    expected = np.array(oracle["logits"])
+    expected = 1 / (1 + np.exp(-np.array(oracle["logits"])))
     for client in (cohere.Client, cohere.ClientV2):
         reply = client("unused", base_url=server.url).rerank(
             model=name, query=QUERY, documents=TEXTS
@@ -66,10 +66,12 @@ def check_reranker(server, name, oracle):
         order = [result.index for result in reply.results]
         assert order == np.argsort(-expected[: len(TEXTS)]).tolist()
         scores = np.array([result.relevance_score for result in reply.results])
-        np.testing.assert_allclose(np.log(scores / (1 - scores)), expected[order], atol=1e-3)
+        np.testing.assert_allclose(scores, expected[order], atol=1e-3)
+        # Most scores are below 1e-3. The fused file approximates GELU, which moves them by 0.3%.
+        np.testing.assert_allclose(scores, expected[order], rtol=1e-2 if "O3" in name else 1e-3)
     results = classify(server, name, json={"inputs": PAIRS})
     scores = [best["score"] for (best,) in results]
-    np.testing.assert_allclose(scores, 1 / (1 + np.exp(-expected[len(TEXTS) :])), atol=1e-3)
+    np.testing.assert_allclose(scores, expected[len(TEXTS) :], atol=1e-3)
 
 
 def check_sentiment(server, name, oracle):
