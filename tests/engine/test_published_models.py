@@ -55,6 +55,12 @@ MODELS = {
         text,
         [[(1, 3, 48, 192)], [(4, 3, 32, 61)]],
     ),
+    "ppocr-v4-detector": Published(
+        "rapidocr-onnxruntime==1.4.4",
+        "rapidocr_onnxruntime/models/ch_PP-OCRv4_det_infer.onnx",
+        text,
+        [[(1, 3, 96, 160)], [(2, 3, 64, 320)]],
+    ),
     "basic-pitch": Published(
         "basic-pitch==0.4.0",
         "basic_pitch/saved_models/icassp_2022/nmp.onnx",

@@ -118,10 +118,12 @@ def stft(
         raise OperatorError(f"a signal of {x.shape[1]} samples is shorter than a frame of {length}")
     hop = positive("frame_step", integer(step, "frame_step"))
     frames = sliding_window_view(numbers, length, 1)[:, ::hop]
-    budget.reserve(frames.nbytes)
+    budget.reserve(2 * frames.nbytes)
     if window is not None:
         require_shape("the window", window, length)
-        frames = frames * widened(window)
+        # In a silent frame, rounded products often cancel to a bin of exactly 0. Vocoders such
+        # as Kokoro's divide a bin's two parts for its phase, and would give nothing but NaN.
+        frames = frames * window.astype(np.float64)
     return _as_pairs(_spectrum(frames, length, 2, onesided), x.dtype)
 
 

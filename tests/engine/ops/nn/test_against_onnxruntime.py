@@ -185,3 +185,15 @@ def test_float16_is_computed_in_float32_and_rounded(name):
         actual = load(half.model).run(half.feeds)["y0"]
         rounded = expected.astype(np.float16) if expected.dtype.kind == "f" else expected
         assert_same(actual, rounded, rtol=2e-3, atol=2e-3, label=f"seed {seed}")
+
+
+def test_a_constant_frame_has_no_bin_of_exactly_zero():
+    """Kokoro's vocoder divides the parts of each bin, also where its source is silent."""
+    levels = np.linspace(0.01, 0.05, 200, dtype=np.float32)[:, None].repeat(20, 1)
+    window = np.hanning(21)[:20].astype(np.float32)
+    silence = case("STFT", [levels, scalar(5), window], 17)
+    for answer in (
+        run_onnxruntime(silence.model, silence.feeds),
+        load(silence.model).run(silence.feeds),
+    ):
+        assert answer["y0"].any(-1).all()
