@@ -12,6 +12,8 @@ from tenserve_engine.ir import Array, Dim, Graph, Node, TensorType, Value, Value
 from tenserve_engine.ops import Registry
 
 _NEGLIGIBLE_BYTES = 2**16
+# A packed pass runs some nodes once for each request, and so meets many lengths.
+_MOST_PREDICTIONS = 256
 
 
 @lru_cache(maxsize=256)
@@ -37,21 +39,22 @@ def may_grow(node: Node) -> bool:
 
 
 def predictor(label: Node, operators: Registry) -> Callable[[Sequence[Any]], int]:
-    """Applies an operator's shape rule to real operands, remembering the last answer."""
-    last: tuple[object, int] = None, 0
+    """Applies an operator's shape rule to real operands, remembering recent answers."""
+    known: dict[tuple[object, ...], int] = {}
 
     def predict(operands: Sequence[Any]) -> int:
-        nonlocal last
         arrays = [x if isinstance(x, np.ndarray) else None for x in operands]
-        key = [x is not None and (x.dtype, x.shape, _possible_sizes(x)) for x in arrays]
-        known, size = last
-        if key != known:
+        key = tuple([x is not None and (x.dtype, x.shape, _possible_sizes(x)) for x in arrays])
+        size = known.get(key)
+        if size is None:
             inputs = [None if x is None else Value.of(x) for x in arrays]
             node = replace(label, inputs=inputs, outputs=[Value() for _ in label.outputs])
             sizes = map(_bytes_of, output_types(operators[node], site_of(node, operators)))
             size = sum(each for each in sizes if isinstance(each, int))
             node.inputs = []  # The node is in a cycle, and must not keep the operands alive.
-            last = key, size
+            if len(known) >= _MOST_PREDICTIONS:
+                known.clear()
+            known[key] = size
         return size
 
     return predict
