@@ -150,7 +150,9 @@ class Model:
         runner = self._runner
         call = runner.bind(inputs, outputs, options is not None and options.trace_nan, True)
         assert call is not None
-        values = [admit(inputs.get(name)) for name, admit in call.admitters]
+        values = []
+        for name, admit in call.admitters:
+            values.append(admit(inputs.get(name)))
         result = call.program.run(values, options, call.plan, runner.catalog.id_of)
         for name in call.reordered:
             result[name] = result.pop(name)

@@ -120,7 +120,8 @@ class Runner:
 
     def planned_steps(self) -> Iterator[Step]:
         """The steps of an ordinary run, those of subgraphs included."""
-        return self.program(self.whole).block.all_steps()
+        steps = self.program(self.whole).block.all_steps()
+        return (step for step in steps if not step.finishes_kernel)
 
     def planned_nodes(self) -> list[Node]:
         """The nodes of an ordinary run; their `origins` lead back to the file."""

@@ -13,7 +13,8 @@ def arranged(block: Block, prologue: Sequence[Step], body: Sequence[Step]) -> Bl
     segments: tuple[Segment, ...] = (Segment(tuple(body), None),)
     if any(map(_launches_kernels, body)):
         segments = tuple(segments_of(body, block))
-    return replace(block, prologue=tuple(prologue), segments=segments)
+    guards = any(step.predict or any(inner.has_guards for inner in step.bodies) for step in body)
+    return replace(block, prologue=tuple(prologue), segments=segments, has_guards=guards)
 
 
 def pruned(block: Block, positions: Sequence[int]) -> Block:
@@ -34,6 +35,5 @@ def _mark_spent(steps: Sequence[Step], outputs: Sequence[int]) -> None:
 
 
 def _launches_kernels(step: Step) -> bool:
-    return any(each.kernel for body in step.bodies for each in body.all_steps()) or bool(
-        step.kernel
-    )
+    inner = (each for body in step.bodies for each in body.all_steps())
+    return any(each.kernel for each in (step, *inner))

@@ -12,7 +12,7 @@ from tenserve_engine.compile.sizes import known_sizes, may_grow, predictor
 from tenserve_engine.compile.slots import Slots
 from tenserve_engine.compile.workload import weight_uses
 from tenserve_engine.decline import Decline
-from tenserve_engine.ir import Dim, Graph, Node, Value
+from tenserve_engine.ir import Dim, Graph, Node, SequenceType, Value
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
 from tenserve_engine.passes.attempts import attempt
@@ -74,8 +74,9 @@ class _Draft:
 
     def block(self) -> Block:
         graph, slots = self._graph, self._slots
-        prologue = [self._step(node) for node in self._early]
-        body = [self._step(node) for node in graph.nodes if node not in self._early]
+        prologue = [step for node in self._early for step in self._steps(node)]
+        late = (node for node in graph.nodes if node not in self._early)
+        body = [step for node in late for step in self._steps(node)]
         block = Block(
             frame=slots.frame,
             input_types=[value.type for value in graph.inputs],
@@ -88,7 +89,7 @@ class _Draft:
         )
         return arranged(block, prologue, body)
 
-    def _step(self, node: Node) -> Step:
+    def _steps(self, node: Node) -> list[Step]:
         label, bodies = _label_of(node), self._bodies(node)
         choice = self._choose_kernel(node)
         if isinstance(choice, Decline):
@@ -101,13 +102,11 @@ class _Draft:
             self._slots.of(value, in_place=looks_up and position == 0)
             for position, value in enumerate(call.operands)
         ]
-        target, *other_targets = map(self._slots.of, node.outputs)
         step = Step(
             function=call.function,
             fetch=_fetcher(slots),
             sources=tuple(slot for slot, value in zip(slots, call.operands, strict=True) if value),
-            target=target,
-            other_targets=tuple(other_targets),
+            targets=tuple(map(self._slots.of, node.outputs)),
             predict=predictor(label, self._operators) if self._needs_guard(node, call) else None,
             reads_data=any(map(self._is_data, call.inspected)),
             node=label,
@@ -116,7 +115,14 @@ class _Draft:
             bodies=tuple(bodies.values()),
         )
         node.inputs = []  # Frees a weight as soon as its packed copy exists.
-        return step
+        return [step] if call.finish is None else self._with_finish(step, call.finish)
+
+    def _with_finish(self, step: Step, finish: Callable[[Any], Any]) -> list[Step]:
+        """Split off a kernel's numpy end, so that the rest can be replayed."""
+        slot = self._slots.of(Value())
+        end = replace(step, function=finish, fetch=_fetcher([slot]), sources=(slot,), kernel=None)
+        end.predict, end.reads_data, end.finishes_kernel = None, True, True
+        return [replace(step, targets=(slot,)), end]
 
     def _choose_kernel(self, node: Node) -> Kernel | Decline:
         operator = self._operators[node]
@@ -140,7 +146,10 @@ class _Draft:
             return Kernel(operator.bind(node), node.inputs, ())
         # Asking after the outputs covers an operator with no operands, such as a random one.
         inspected = node.inputs[1:] if operator.view else node.outputs
-        return Kernel(operator.bind(node), node.inputs, inspected)
+        function = operator.bind(node)
+        if isinstance(operator.function, type):
+            function = function.__call__  # type: ignore[operator]  # Quicker than the instance.
+        return Kernel(function, node.inputs, inspected)
 
     def _bodies(self, node: Node) -> dict[str, Block]:
         bodies = {}
@@ -154,8 +163,8 @@ class _Draft:
         return value is not None and value.constant is None and value not in self._shape_values
 
     def _needs_guard(self, node: Node, call: Kernel) -> bool:
-        """Subgraphs guard their own steps, and kernels that packed an input their own buffers."""
-        if call.operands is not node.inputs:
+        """Subgraphs, sequences, and kernels that packed an input guard their own memory."""
+        if call.operands is not node.inputs or isinstance(node.outputs[0].type, SequenceType):
             return False
         return not all(value in self._sizes for value in node.outputs) and may_grow(node)
 

@@ -11,7 +11,7 @@ from tenserve_engine.ir import Array, DType
 from tenserve_engine.ops.budget import reserve
 
 _ALIGNMENT = 64
-_SLACK = 64
+SLACK = 64
 """Kernels may read this far past the end of an array from the arena."""
 _KEPT_BYTES = 256 * 2**20
 
@@ -26,7 +26,7 @@ _UNSHARED = _references([np.empty(0)], 0)
 def detached(shape: tuple[int, ...], dtype: DType) -> Array:
     """An array outside any arena, for an output that outlives its run."""
     reserve(size := math.prod(shape) * dtype.itemsize)
-    return np.ndarray(shape, dtype, np.empty(size + _SLACK, np.uint8))
+    return np.ndarray(shape, dtype, np.empty(size + SLACK, np.uint8))
 
 
 class Arena:
@@ -35,6 +35,8 @@ class Arena:
     def __init__(self, retire: Callable[[Array], object]) -> None:
         """`retire` receives each block that is dropped, in case queued work still needs it."""
         self.block_ids: set[int] = set()
+        self.is_used = False
+        """A block has been lent since the last `release`."""
         self._retire = retire
         self._blocks: list[Array] = []
         self._sizes: list[int] = []
@@ -46,7 +48,7 @@ class Arena:
 
     def empty(self, shape: tuple[int, ...], dtype: DType) -> Array:
         size = math.prod(shape) * dtype.itemsize
-        blocks = self._blocks
+        blocks, self.is_used = self._blocks, True
         for index in range(bisect_left(self._sizes, size), len(blocks)):
             if _references(blocks, index) == _UNSHARED:
                 break
@@ -56,6 +58,7 @@ class Arena:
 
     def release(self) -> None:
         """End a run: give up the blocks that its caller still views, and any excess."""
+        self.is_used = False
         for index in reversed(range(len(self._blocks))):
             if _references(self._blocks, index) != _UNSHARED:
                 self._remove(index)
@@ -70,7 +73,7 @@ class Arena:
                 self._remove(index)
                 break
         size += size // 8
-        block = np.empty(size + _ALIGNMENT + _SLACK, np.uint8)
+        block = np.empty(size + _ALIGNMENT + SLACK, np.uint8)
         index = bisect_left(self._sizes, size)
         self._blocks.insert(index, block)
         self.block_ids.add(id(block))

@@ -6,7 +6,8 @@ import sysconfig
 import threading
 import time
 from collections import deque
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 
 import numpy as np
@@ -42,9 +43,14 @@ class Device:
             _check_object_layout(code)
             self._code = code
 
-    def lease(self, threads: int, share: ThreadShare | None = None) -> "Lease":
-        """A workspace for one run, as a context manager."""
-        return Lease(self, threads, share)
+    @contextmanager
+    def lease(self, threads: int, share: ThreadShare | None = None) -> Iterator[Workspace]:
+        """A workspace for one run, from `acquire` to `release`."""
+        workspace = self.acquire(threads, share)
+        try:
+            yield workspace
+        finally:
+            self.release(workspace)
 
     @property
     def idle_bytes(self) -> int:
@@ -120,22 +126,6 @@ class Device:
             self._timer = None
         if self._idle:
             self._schedule_trim()
-
-
-class Lease:
-    """One run's hold on a workspace."""
-
-    __slots__ = ("_device", "_share", "_threads", "_workspace")
-
-    def __init__(self, device: Device, threads: int, share: ThreadShare | None) -> None:
-        self._device, self._threads, self._share = device, threads, share
-
-    def __enter__(self) -> Workspace:
-        self._workspace = self._device.acquire(self._threads, self._share)
-        return self._workspace
-
-    def __exit__(self, *_: object) -> None:
-        self._device.release(self._workspace)
 
 
 def _check_object_layout(code: PoolCode) -> None:

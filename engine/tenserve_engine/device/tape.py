@@ -10,12 +10,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from tenserve_engine.device.arena import Arena
+from tenserve_engine.device.arena import SLACK, Arena
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.device.routine import MAX_OPERANDS, Code, Job
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.dtypes import FLOAT32, UINT8
 
+# numpy keeps blocks of under 1 KiB for reuse itself, and hands them out sooner than the arena does.
+_SMALLEST_FROM_ARENA = 1024 - SLACK
 _ABSOLUTE = -1
 """In place of a base: the offset is an address, of a weight or a table that the tape keeps."""
 
@@ -36,7 +38,7 @@ class Tape:
     """Recorded launches. Their operands are offsets into bases: the inputs, then the buffers."""
 
     def __init__(self, recorder: "_Recorder", outputs: Sequence[Any]) -> None:
-        self._buffers = [(size,) for size in recorder.sizes]
+        self._sizes = recorder.sizes
         self._script = np.array(recorder.script, np.int64)
         self._scratch_bytes, self._kept = recorder.scratch_bytes, recorder.kept
         self._outputs = [recorder.recipe_for(output) for output in outputs]
@@ -44,15 +46,21 @@ class Tape:
         """The bytes that one play allocates."""
 
     def play(self, launcher: Launcher, inputs: Sequence[Any]) -> list[Any]:
-        bases = (*inputs, *[launcher.empty(shape, UINT8) for shape in self._buffers])
+        bases = [*inputs]
+        for size in self._sizes:
+            is_small = size < _SMALLEST_FROM_ARENA
+            bases.append(
+                np.empty(size + SLACK, UINT8) if is_small else launcher.empty((size,), UINT8)
+            )
         if len(self._script):
-            launcher.replay(self._script, bases, self._scratch_bytes)
-        return [
-            np.ndarray(x.shape, x.dtype, bases[x.base], x.offset, x.strides)
-            if type(x) is _View
-            else x
-            for x in self._outputs
-        ]
+            launcher.replay(self._script, tuple(bases), self._scratch_bytes)
+        outputs = []
+        for output in self._outputs:
+            if type(output) is _View:
+                base, offset, shape, strides, dtype = output
+                output = np.ndarray(shape, dtype, bases[base], offset, strides)
+            outputs.append(output)
+        return outputs
 
 
 def record(

@@ -49,7 +49,7 @@ class Workspace:
 
     @property
     def threads(self) -> int:
-        return min(self._limit, self._share.threads)
+        return self._limit if self._share is _UNLIMITED else min(self._limit, self._share.threads)
 
     @property
     def nbytes(self) -> int:
@@ -81,7 +81,8 @@ class Workspace:
             self._clear_queue()
 
     def replay(self, script: Array, bases: tuple[Array, ...], scratch_bytes: int) -> None:
-        self.sync()
+        if self._queued:
+            self.sync()
         if scratch_bytes > self._scratch_bytes:
             self._grow_scratch(scratch_bytes)
         self._run(self._code.replay, script, len(script), bases)
@@ -97,8 +98,10 @@ class Workspace:
 
     def close(self) -> None:
         """End a run, dropping whatever it left queued."""
-        self._arena.release()
-        self._clear_queue()
+        if self._arena.is_used:
+            self._arena.release()
+        if self._borrowed:
+            self._clear_queue()
         self.check = self.fallback_reason = None
         if self._scratch.nbytes > _KEPT_SCRATCH_BYTES:
             self._allocate_scratch(1, _FIRST_SCRATCH_BYTES)

@@ -5,6 +5,9 @@ from typing import Any, NamedTuple
 
 from tenserve_engine.ir import Value
 
+VIEW = "view"
+"""The name of a kernel that only makes a view of its input."""
+
 
 class Kernel(NamedTuple):
     function: Callable[..., Any]
@@ -15,3 +18,5 @@ class Kernel(NamedTuple):
     """The values whose elements it reads in Python. Of the others it reads only the layout."""
     name: str = ""
     """Its name in node info and profiles; by default its family's and its offer's."""
+    finish: Callable[[Any], Any] | None = None
+    """Turns its one result into the node's outputs, in numpy, once its launches have run."""

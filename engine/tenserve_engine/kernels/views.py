@@ -7,7 +7,7 @@ import numpy as np
 from tenserve_engine.decline import Decline
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.ir import Array
-from tenserve_engine.kernels.contract import Kernel
+from tenserve_engine.kernels.contract import VIEW, Kernel
 from tenserve_engine.kernels.elementwise.copies import copier_for
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.ops.tensor.operands import along
@@ -25,7 +25,7 @@ def slice_at_index(site: KernelSite) -> Kernel | Decline:
             return fallback(launcher, "the axis or the index is out of range", x, index)
         return along(x, axis % x.ndim, position)
 
-    return Kernel(pick, site.node.inputs[:1], name="view")
+    return Kernel(pick, site.node.inputs[:1], name=VIEW)
 
 
 @kernel("Reshape", "Flatten", float32=())

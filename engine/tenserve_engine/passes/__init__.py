@@ -12,6 +12,7 @@ from tenserve_engine.passes import (
     activations,
     attention,
     bags,
+    classifiers,
     formulas,
     narrow_constants,
     normalization,
@@ -54,7 +55,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     # Each layer's attention has just been given a mask of its own, and most are the same.
     if any(kind_of(node) == (FUSED, "Attention") for node in graph.all_nodes()):
         _sweep(graph, operators, lambda _: [Rule(None, Sharing())])
-    _apply(bags.RULES, graph, operators)
+    _apply([*bags.RULES, *classifiers.RULES], graph, operators)
     _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
     _apply(formulas.EPILOGUES, graph, operators)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tenserve_engine.ir import Node, Value
-from tenserve_engine.ops.registry import FUSED, MICROSOFT
+from tenserve_engine.ops.registry import FUSED, MICROSOFT, ML
 
 _COMMUTATIVE = {("", "Add"), ("", "Mul")}
 
@@ -86,4 +86,4 @@ class _Domain:
         return lambda *operands: Pattern(kinds, operands)
 
 
-ops, fused, microsoft = _Domain(""), _Domain(FUSED), _Domain(MICROSOFT)
+ops, fused, microsoft, ml = _Domain(""), _Domain(FUSED), _Domain(MICROSOFT), _Domain(ML)

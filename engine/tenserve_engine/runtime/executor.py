@@ -3,29 +3,31 @@
 import math
 import time
 from collections.abc import Callable, Sequence
-from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
+from numpy import ndarray
 
 from tenserve_engine.device.launcher import Launcher
-from tenserve_engine.errors import EngineError, OperatorError, RunCancelled
+from tenserve_engine.errors import OperatorError, RunCancelled
 from tenserve_engine.ops.budget import interrupt, memory_limit
-from tenserve_engine.runtime.failures import StepFailure
+from tenserve_engine.runtime.failures import raise_failure
 from tenserve_engine.runtime.meter import Meter
 from tenserve_engine.runtime.options import RunOptions
 from tenserve_engine.runtime.reports import Reports
-from tenserve_engine.runtime.steps import Block, Step
+from tenserve_engine.runtime.steps import Block, Replay, Step, as_outputs
+from tenserve_engine.runtime.unrolling import unroll
+
+_RUNS_BEFORE_UNROLLING = 2
 
 
 class Run:
     """The state of one run, which its subgraphs share.
 
-    Making one makes it the current run, so make it in a context of its own.
+    It tells operators its limits through context variables, so make it in a context of its own.
     """
 
-    __slots__ = ("_frames", "_meter", "_replays", "_reports", "check", "launcher")
+    __slots__ = ("_frames", "_replays", "_reports", "check", "launcher", "meter")
 
     def __init__(
         self,
@@ -37,31 +39,39 @@ class Run:
     ) -> None:
         self.launcher = launcher
         """What kernels queue their work on, in a run that has any."""
-        self.check = _interruption(options.cancelled, options.timeout)
+        self.check: Callable[[], None] | None = None
         """Raises `RunCancelled` when the run must stop; None if nothing can stop it."""
-        self._meter = None if options.memory_limit is None else Meter(options.memory_limit)
+        self.meter: Meter | None = None
         self._reports = reports
         self._replays = replays and reports is None
         self._frames: list[list[Any]] = []
         """The frames of the main graph and of each subgraph in progress."""
-        current_run.set(self)
-        memory_limit.set(options.memory_limit)
-        interrupt.set(self.check)
+        if options.cancelled is not None or options.timeout is not None:
+            self.check = _interruption(options.cancelled, options.timeout)
+            interrupt.set(self.check)
+        if options.memory_limit is not None:
+            self.meter = Meter(options.memory_limit)
+            memory_limit.set(options.memory_limit)
 
-    def admits(self, size: int) -> bool:
-        """Whether the memory limit surely leaves room for this many more bytes."""
-        return self._meter is None or self._meter.admits(size)
-
-    def perform(self, block: Block, frame: list[Any]) -> None:
-        """Run all that follows the prologue. Kernels may still be queued afterwards."""
+    def perform(self, block: Block, frame: list[Any]) -> Sequence[Any]:
+        """Run all but the prologue, and return the outputs. Kernels may still be queued."""
+        meter = self.meter
+        if self._replays and not (meter and (block.has_guards or meter.watching)):
+            if block.unrolled is None:
+                block.runs += 1
+                if block.runs == _RUNS_BEFORE_UNROLLING:
+                    block.unrolled = unroll(block)
+            if block.unrolled:
+                return block.unrolled(self, frame)
         self._frames.append(frame)
         for steps, replay in block.segments:
-            if not (replay and self._replays and replay(frame, self)):
+            if not (replay and self._replays and self._replay(replay, frame)):
                 self.execute(steps, frame)
         self._frames.pop()
+        return [frame[slot] for slot in block.outputs]
 
     def execute(self, steps: Sequence[Step], frame: list[Any]) -> None:
-        check, meter, reports, launcher = self.check, self._meter, self._reports, self.launcher
+        check, meter, reports, launcher = self.check, self.meter, self._reports, self.launcher
         for step in steps:
             if check:
                 check()
@@ -71,22 +81,22 @@ class Run:
             try:
                 if meter and step.predict:
                     meter.expect(step.predict(operands))
-                function = step.function
-                result = function(launcher, *operands) if step.kernel else function(*operands)
-                if type(result) is np.ndarray and not step.other_targets:
-                    frame[step.target] = result
+                function, targets = step.function, step.targets
+                if step.kernel:
+                    result = function(launcher, *operands)
+                elif step.bodies:
+                    result = function(self, *operands)
                 else:
-                    _store(result, step.targets, frame)
+                    result = function(*operands)
+                if type(result) is ndarray and len(targets) == 1:
+                    frame[targets[0]] = result
+                else:
+                    for slot, value in zip(targets, as_outputs(result, len(targets)), strict=True):
+                        frame[slot] = value
                 if meter and meter.watching:
-                    meter.count([frame[slot] for slot in step.targets], [*self._frames, frame])
-            except StepFailure as failure:
-                failure.outermost = step
-                raise
-            except EngineError:
-                raise
+                    meter.count([frame[slot] for slot in targets], [*self._frames, frame])
             except Exception as error:
-                in_kernel = bool(step.kernel and launcher and not launcher.fallback_reason)
-                raise StepFailure(step, operands, error, in_kernel) from None
+                raise_failure(step, operands, error, launcher)
             if reports:
                 self._report(reports, step, operands, frame)
             # Whatever still refers to a buffer keeps it from being reused.
@@ -100,8 +110,17 @@ class Run:
             self.check()
         frame = block.frame.copy()
         frame[: len(inputs)] = inputs
-        self.perform(block, frame)
-        return [frame[slot] for slot in block.outputs]
+        return list(self.perform(block, frame))
+
+    def _replay(self, replay: Replay, frame: list[Any]) -> bool:
+        outputs = replay.play(self, [frame[slot] for slot in replay.inputs])
+        if outputs is None:
+            return False
+        for slot, output in zip(replay.outputs, outputs, strict=True):
+            frame[slot] = output
+        for slot in replay.spent:
+            frame[slot] = None
+        return True
 
     def _report(
         self, reports: Reports, step: Step, operands: Sequence[Any], frame: list[Any]
@@ -114,22 +133,19 @@ class Run:
         reports.observe(step, operands, frame, nested=len(self._frames) > 1)
 
 
-current_run: ContextVar[Run] = ContextVar("current_run")
-
-
 class Body:
     """A subgraph, with the outer values that it reads."""
 
-    def __init__(self, block: Block, captured: Sequence[Any], syncs: bool) -> None:
+    def __init__(self, run: Run, block: Block, captured: Sequence[Any], syncs: bool) -> None:
         self.input_types, self.output_types = block.input_types, block.output_types
-        self._block, self._captured, self._syncs = block, captured, syncs
+        self._run, self._block, self._captured, self._syncs = run, block, captured, syncs
 
     def __call__(self, *inputs: Any) -> list[Any]:
         if len(inputs) != len(self.input_types):
             raise OperatorError(
                 f"its subgraph takes {len(self.input_types)} inputs, not {len(inputs)}"
             )
-        run = current_run.get()
+        run = self._run
         outputs = run.call(self._block, (*inputs, *self._captured))
         if self._syncs and run.launcher:
             run.launcher.sync()
@@ -143,14 +159,14 @@ def with_bodies(
     *,
     syncs: bool,
 ) -> Callable[..., Any]:
-    """The function of a control-flow node's inputs followed by its captures.
+    """A control-flow node as a function of the run, the node's inputs and its captures.
 
     With `syncs`, a subgraph's kernels finish before the operator sees its results.
     """
 
-    def function(*operands: Any) -> Any:
+    def function(run: Run, *operands: Any) -> Any:
         captured = operands[input_count:]
-        bodies = {name: Body(block, captured, syncs) for name, block in blocks.items()}
+        bodies = {name: Body(run, block, captured, syncs) for name, block in blocks.items()}
         return bind(bodies)(*operands[:input_count])
 
     return function
@@ -158,9 +174,7 @@ def with_bodies(
 
 def _interruption(
     cancelled: Callable[[], bool] | None, timeout: float | None
-) -> Callable[[], None] | None:
-    if cancelled is None and timeout is None:
-        return None
+) -> Callable[[], None]:
     deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def check() -> None:
@@ -170,11 +184,3 @@ def _interruption(
             raise RunCancelled(f"the run was cancelled at its time limit of {timeout:g} s")
 
     return check
-
-
-def _store(result: Any, slots: tuple[int, ...], frame: list[Any]) -> None:
-    results = result if isinstance(result, tuple) else (result,)
-    if len(results) < len(slots):
-        raise OperatorError(f"the node has {len(slots)} outputs, but it gave {len(results)}")
-    for slot, value in zip(slots, results, strict=False):
-        frame[slot] = np.asarray(value) if isinstance(value, np.generic) else value

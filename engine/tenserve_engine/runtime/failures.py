@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tenserve_engine.analysis.shapes import is_refused
+from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.errors import (
     EngineError,
     InputError,
@@ -36,6 +37,21 @@ class StepFailure(EngineError):
         """The exception is from a kernel's own code, not from the operator's numpy function."""
         self.outermost = step
         """The step of the main graph that was running: `step`, or one whose subgraph holds it."""
+
+
+def raise_failure(
+    step: Step, operands: Sequence[Any], error: Exception, launcher: Launcher | None
+) -> NoReturn:
+    """Pass on an exception that a step raised, as a `StepFailure` unless it is public already."""
+    try:
+        if isinstance(error, StepFailure):
+            error.outermost = step
+        if isinstance(error, EngineError):
+            raise error
+        in_kernel = bool(step.kernel and launcher and not launcher.fallback_reason)
+        raise StepFailure(step, operands, error, in_kernel) from None
+    finally:
+        del error  # Its traceback holds this frame, and the cycle would hold the whole model.
 
 
 def error_for(failure: StepFailure, operators: Registry) -> EngineError:

@@ -15,6 +15,8 @@ _LARGE_SHARE = 32
 class Meter:
     """Keeps an upper bound on the bytes held, and counts them only when it passes the limit."""
 
+    __slots__ = ("_bound", "_limit", "_unforeseen", "watching")
+
     def __init__(self, limit: int) -> None:
         self.watching = False
         self._limit = limit

@@ -121,26 +121,33 @@ class Program:
                 f"and the memory limit of a run is {limit:,}"
             )
         reports = Reports(options, node_id) if options.profile or options.trace_nan else None
-        if plan.is_serial and not self.has_kernels:
-            return copy_context().run(self._run, inputs, plan, options, reports, None)
-        return copy_context().run(self._run_with_threads, inputs, plan, options, reports)
-
-    def _run_with_threads(
-        self, inputs: list[Any], plan: Plan, options: RunOptions, reports: Reports | None
-    ) -> RunResult:
-        threads = min(options.threads or self.threads, self.threads)
-        # Setting BLAS's threads takes longer than a run too small for it to use several.
-        if not plan.is_serial:
-            granted = min(threads, options.share.threads) if options.share else threads
-            blas.enter(granted if self.needs_blas else 1)
+        run = self._run if plan.is_serial else self._run_with_blas
+        if not self.has_kernels:
+            return copy_context().run(run, inputs, plan, options, reports, None)
+        workspace = self._device.acquire(self._threads_for(options), options.share)
         try:
-            if not self.has_kernels:
-                return self._run(inputs, plan, options, reports, None)
-            with self._device.lease(threads, options.share) as workspace:
-                return self._run(inputs, plan, options, reports, workspace)
+            return copy_context().run(run, inputs, plan, options, reports, workspace)
         finally:
-            if not plan.is_serial:
-                blas.leave()
+            self._device.release(workspace)
+
+    def _threads_for(self, options: RunOptions) -> int:
+        return min(options.threads, self.threads) if options.threads else self.threads
+
+    def _run_with_blas(
+        self,
+        inputs: list[Any],
+        plan: Plan,
+        options: RunOptions,
+        reports: Reports | None,
+        workspace: "Workspace | None",
+    ) -> RunResult:
+        """Setting BLAS's threads takes longer than a run too small for it to use several."""
+        threads = self._threads_for(options) if self.needs_blas else 1
+        blas.enter(min(threads, options.share.threads) if options.share else threads)
+        try:
+            return self._run(inputs, plan, options, reports, workspace)
+        finally:
+            blas.leave()
 
     def _run(
         self,
@@ -157,13 +164,13 @@ class Program:
         try:
             frame = (plan.frame or self._frame_after_prologue(inputs, plan, run)).copy()
             frame[: len(inputs)] = inputs
-            run.perform(block, frame)
+            outputs = run.perform(block, frame)
             if workspace:
                 workspace.sync()
             owners: set[int] = set()
             result = RunResult()
-            for name, slot in zip(self.output_names, block.outputs, strict=False):
-                result[name] = _callers_own(frame[slot], owners)
+            for position, name in enumerate(self.output_names):
+                result[name] = _callers_own(outputs[position], owners)
         except StepFailure as failure:
             raise self._explained(failure, plan) from failure.cause
         except MemoryError as error:
@@ -221,14 +228,13 @@ def _callers_own(value: Any, owners: set[int]) -> Any:
     """An output in C order that shares memory with no weight, input or other output."""
     if isinstance(value, np.ndarray):
         owner = value if value.base is None else value.base
-        flags = value.flags
-        if not flags.writeable or not flags.c_contiguous or id(owner) in owners:
+        # `carray` means aligned, writeable and in C order.
+        if not value.flags.carray or id(owner) in owners:
             return value.copy()
         # A small view would take a whole buffer out of use.
         if owner is not value and getattr(owner, "nbytes", 0) > 2 * value.nbytes:
             return value.copy()
         owners.add(id(owner))
-        return value
-    if isinstance(value, list):
+    elif isinstance(value, list) and value and type(value[0]) is not dict:
         return [_callers_own(item, owners) for item in value]
     return value

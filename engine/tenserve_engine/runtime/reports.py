@@ -44,7 +44,8 @@ class Profiler:
 
     def observe(self, step: Step) -> None:
         now = time.perf_counter()
-        self._timed.append((step, now - self._last_end))
+        step, earlier = self._timed.pop() if step.finishes_kernel else (step, 0.0)
+        self._timed.append((step, earlier + now - self._last_end))
         self._last_end = now
 
     def report(self) -> tuple[NodeTime, ...]:

@@ -1,9 +1,12 @@
 """A graph as the executor wants it: bound functions over the numbered slots of a frame."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
+from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Dim, Node, ValueType
 
 
@@ -12,13 +15,13 @@ class Step:
     """One call in a run: a numpy operator, a kernel, or a node with subgraphs."""
 
     function: Callable[..., Any]
+    """A kernel takes the run's launcher before the operands, and control flow takes the run."""
     fetch: Callable[[list[Any]], Sequence[Any]]
     """Picks the operands out of a frame."""
     sources: tuple[int, ...]
     """The slots that it reads."""
-    target: int
-    """The slot of the first output."""
-    other_targets: tuple[int, ...]
+    targets: tuple[int, ...]
+    """The slots of its outputs."""
     spent: tuple[int, ...] = ()
     """The slots that nothing reads after this step."""
     predict: Callable[[Sequence[Any]], int] | None
@@ -32,21 +35,30 @@ class Step:
     no_kernel_reason: str | None
     bodies: "tuple[Block, ...]" = ()
     """Its subgraphs."""
+    finishes_kernel: bool = False
+    """It is the numpy end of the step before it, and reports count it as part of that one."""
 
-    @property
-    def targets(self) -> tuple[int, ...]:
-        return self.target, *self.other_targets
+
+class Replay(Protocol):
+    """Does the work of a segment from a tape."""
+
+    inputs: Sequence[int]
+    outputs: Sequence[int]
+    spent: Sequence[int]
+    """The slots of the inputs that nothing reads afterwards."""
+
+    def play(self, run: Any, inputs: list[Any]) -> list[Any] | None:
+        """The outputs, or None if these inputs have no tape and the steps must run."""
 
 
 class Segment(NamedTuple):
-    """Consecutive steps, which may be replayed from a tape if none of them reads data."""
+    """Consecutive steps, which may be replayed if none of them reads data."""
 
     steps: tuple[Step, ...]
-    replay: Callable[[list[Any], Any], bool] | None
-    """Given a frame and its run, does the steps' work and returns True, or leaves it to them."""
+    replay: Replay | None
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, eq=False, kw_only=True)
 class Block:
     """The steps of one graph or subgraph."""
 
@@ -63,6 +75,11 @@ class Block:
     """The bytes in each slot whose size follows from the shapes of the model's inputs."""
     shape_slots: frozenset[int]
     """The slots whose elements follow from shapes, such as the target of a Reshape."""
+    has_guards: bool = False
+    """A step here or in a subgraph must `predict` its size under a memory limit."""
+    runs: int = field(default=0, init=False)
+    unrolled: Callable[[Any, list[Any]], Sequence[Any]] | None = field(default=None, init=False)
+    """The segments as one function of a run and a frame, once a short block has run again."""
 
     @property
     def steps(self) -> list[Step]:
@@ -75,6 +92,14 @@ class Block:
             yield step
             for body in step.bodies:
                 yield from body.all_steps()
+
+
+def as_outputs(result: Any, count: int) -> list[Any]:
+    """What a step's function returned, as `count` values in which numpy's scalars are arrays."""
+    results = result if isinstance(result, tuple) else (result,)
+    if len(results) < count:
+        raise OperatorError(f"the node has {count} outputs, but it gave {len(results)}")
+    return [np.asarray(x) if isinstance(x, np.generic) else x for x in results[:count]]
 
 
 def steps_needed_for(slots: Sequence[int], steps: Sequence[Step]) -> list[Step]:

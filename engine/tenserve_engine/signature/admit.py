@@ -91,7 +91,7 @@ def _admit_array(spec: ValueSpec, array: Array) -> Array:
 
 def _read_only(array: Array) -> Array:
     array = array.view() if array.flags.aligned else array.copy()
-    array.setflags(write=False)
+    array.setflags(False)  # type: ignore[call-arg]  # `write`, which is slower by keyword.
     return array
 
 

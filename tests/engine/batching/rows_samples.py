@@ -81,6 +81,7 @@ SAMPLES = [
     microsoft("QLinearConcat", [SCALE, ZERO, *QUANTIZED * 2], axis=1),
     fused("Attention", HEADS, HEADS, HEADS, normal(3, 1, 1, 4), scale=0.5),
     fused("Attention", HEADS, HEADS[:, :1], HEADS[:, :1], normal(4, 4), scale=0.5, group=2),
+    fused("BestLabel", X, np.array([5, 6, 7, 8])),
     fused("BlockLinear", TOKENS, BYTES[0].reshape(2, 1, 8), normal(2), **NIBBLES),
     fused("Formula", X, normal(3, 1), formula=Formula(2, (Operation("Mul", (0, 1)),))),
     fused("IntegerConv", IMAGES, FILTERS, ZERO, ZERO, SCALE, SCALE, None, normal(3, 2, 2, 2)),

@@ -65,6 +65,7 @@ def _reinterpreter(annotation: Any) -> Any:
 
 
 as_floats: Callable[[Any], Floats] = _reinterpreter(Floats)
+as_doubles: Callable[[Any], Doubles] = _reinterpreter(Doubles)
 as_ints: Callable[[Any], Ints] = _reinterpreter(Ints)
 as_int32s: Callable[[Any], Int32s] = _reinterpreter(Int32s)
 as_bytes: Callable[[Any], Bytes] = _reinterpreter(Bytes)

@@ -1,3 +1,3 @@
-"""Elementwise formulas, strided copies and concatenation."""
+"""Elementwise formulas, strided copies, concatenation and padding."""
 
-from tenserve_engine.kernels.elementwise import concat, plan  # noqa: F401 (they declare kernels)
+from tenserve_engine.kernels.elementwise import concat, pad, plan  # noqa: F401 (they declare kernels)

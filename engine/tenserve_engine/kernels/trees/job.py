@@ -24,7 +24,11 @@ class ForestJob(Job):
     trees: int
     first_leaf: int
     targets: int
+    divisor: int
+    """What the sum of the votes is divided by: the number of trees for a mean, or else 1."""
     task_rows: int
+    totals: Region
+    """The sums of the votes of a task's rows, as [row, target]."""
     compared: Region
     """The signed features of a task's rows, as [row, column]."""
     reached: Region
@@ -44,5 +48,6 @@ VOTE = Routine(
     first_votes=INT32,
     targets=INT32,
     weights=FLOAT64,
-    totals=FLOAT64,
+    base=FLOAT64,
+    scores=FLOAT32,
 )

@@ -4,7 +4,7 @@ import operator
 from functools import reduce
 
 from tenserve_engine.device.jit.compiler import implements
-from tenserve_engine.device.jit.pointers import Doubles, Floats, Int32s, as_int32s
+from tenserve_engine.device.jit.pointers import Doubles, Floats, Int32s, as_doubles, as_int32s
 from tenserve_engine.device.jit.tracing import FLOAT, INT32, Term, Variable, repeated, traced
 from tenserve_engine.kernels.trees.job import TREES_AT_ONCE, VOTE, ForestJob
 
@@ -39,7 +39,8 @@ def vote(
     first_votes: Int32s,
     targets: Int32s,
     weights: Doubles,
-    totals: Doubles,
+    base: Doubles,
+    scores: Floats,
 ) -> None:
     """The votes of a leaf run from its entry in `first_votes` to the next leaf's."""
     first = task * job.task_rows
@@ -50,14 +51,19 @@ def vote(
         for column in range(job.columns):
             feature = source[features[column] * job.feature_stride]
             columns[row * job.columns + column] = feature * signs[column]
-    for index in range(first * job.targets, (first + rows) * job.targets):
+    totals = as_doubles(scratch + job.totals)
+    for index in range(rows * job.targets):
         totals[index] = 0.0
     leaves = nodes + job.first_leaf * _NODE_SIZE
     for tree in range(0, job.trees, TREES_AT_ONCE):
         for row in range(rows):
             _descend(leaves, roots + tree, columns + row * job.columns, reached)
-            own = totals + (first + row) * job.targets
+            own = totals + row * job.targets
             for walker in range(min(TREES_AT_ONCE, job.trees - tree)):
                 leaf = reached[walker] // _NODE_SIZE
                 for index in range(first_votes[leaf], first_votes[leaf + 1]):
                     own[targets[index]] += weights[index]
+    for row in range(rows):
+        own, out = totals + row * job.targets, scores + (first + row) * job.targets
+        for target in range(job.targets):
+            out[target] = own[target] / job.divisor + base[target]

@@ -8,7 +8,7 @@ from tenserve_engine.decline import Decline
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.device.routine import JOBS_KEPT, Region
 from tenserve_engine.ir import Array
-from tenserve_engine.ir.dtypes import FLOAT32, INT32
+from tenserve_engine.ir.dtypes import INT32
 from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.partition import CACHED_ELEMENTS, even_share, wanted_tasks
@@ -43,19 +43,18 @@ def tree_ensemble(site: KernelSite) -> Kernel | Decline:
     first_leaf = len(trees.columns) - forest.leaf_count
     tables = _node_tables(trees, first_leaf) | _vote_tables(ensemble.votes, forest.leaf_count)
     sizes = len(trees.features), forest.tree_count, trees.depth, first_leaf, ensemble.target_count
-    code = site.link(VOTE)
+    code, base = site.link(VOTE), operator.base
 
-    def predict(launcher: Launcher, x: Array) -> Array | tuple[Array, Array]:
+    def vote(launcher: Launcher, x: Array) -> Array:
         rows = feature_rows(x)
         forest.require_features(rows)
-        totals = launcher.empty((len(rows), ensemble.target_count), FLOAT64)
+        scores = launcher.empty((len(rows), ensemble.target_count))
         if len(rows):
-            job = _job(launcher.threads, layout_of(rows), *sizes)
-            launcher.launch(code, job, x=rows, totals=totals, **tables)
-        launcher.sync()
-        return operator.outputs(totals / ensemble.divisor, FLOAT32)
+            job = _job(launcher.threads, layout_of(rows), *sizes, ensemble.divisor)
+            launcher.launch(code, job, x=rows, scores=scores, base=base, **tables)
+        return scores
 
-    return Kernel(predict, site.node.inputs, site.node.inputs)
+    return Kernel(vote, site.node.inputs, finish=operator.outputs)
 
 
 def _node_tables(trees: Comparisons, first_leaf: int) -> dict[str, Array]:
@@ -81,11 +80,18 @@ def _vote_tables(votes: Votes, leaf_count: int) -> dict[str, Array]:
 
 @lru_cache(maxsize=JOBS_KEPT)
 def _job(
-    threads: int, x: Layout, columns: int, trees: int, depth: int, first_leaf: int, targets: int
+    threads: int,
+    x: Layout,
+    columns: int,
+    trees: int,
+    depth: int,
+    first_leaf: int,
+    targets: int,
+    divisor: int,
 ) -> ForestJob:
     rows, (row_stride, feature_stride) = x[0][0], steps_over(x[0], x)
     cost = rows * trees * (depth + 1) * _COST_PER_LEVEL
-    fitting = min(_MOST_TASK_ROWS, CACHED_ELEMENTS // 4 // max(columns, 1))
+    fitting = min(_MOST_TASK_ROWS, CACHED_ELEMENTS // 4 // max(columns, targets, 1))
     # Every task reads all the trees, so there are no more than the threads need.
     shares = min(threads, wanted_tasks(cost, threads))
     task_rows = even_share(rows, min(fitting, ceil_divide(rows, shares)))
@@ -101,5 +107,7 @@ def _job(
         trees=trees,
         first_leaf=first_leaf,
         targets=targets,
+        divisor=divisor,
+        totals=Region(task_rows * targets, FLOAT64),
         task_rows=task_rows,
     )

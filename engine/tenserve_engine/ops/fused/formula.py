@@ -1,9 +1,9 @@
 """A chain of elementwise float32 operators as one."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -27,6 +27,7 @@ _OWN_OPERATIONS: dict[str, Callable[..., Array]] = {
         np.rint(x / np.float32(step)) * np.float32(step), np.float32(low)
     ),
 }
+_Bound: TypeAlias = tuple[Callable[..., Array], list[int | Array]]
 
 
 class Operation(NamedTuple):
@@ -42,18 +43,26 @@ class Formula:
     operations: tuple[Operation, ...]
 
     def __call__(self, *inputs: Array) -> Array:
-        values = list(inputs)
-        for function, operands in self._bound:
-            arguments = [values[x] if type(x) is int else x for x in operands]
-            values.append(np.asarray(function(*arguments)))
-        return values[-1]
+        return np.asarray(self.function(*inputs))
 
     @cached_property
-    def _bound(self) -> list[tuple[Callable[..., Array], list[int | Array]]]:
-        return [_bind(operation) for operation in self.operations]
+    def function(self) -> Callable[..., Array]:
+        """The formula in numpy. For one operation on its inputs, that is the operator itself."""
+        bound = [_bind(operation) for operation in self.operations]
+        first, operands = bound[0]
+        takes_inputs = all(type(x) is int for x in operands) and operands == [*range(self.inputs)]
+        return first if takes_inputs and len(bound) == 1 else partial(_interpret, bound)
 
 
-def _bind(operation: Operation) -> tuple[Callable[..., Array], list[int | Array]]:
+def _interpret(bound: Sequence[_Bound], *inputs: Array) -> Array:
+    values = list(inputs)
+    for function, operands in bound:
+        arguments = [values[x] if type(x) is int else x for x in operands]
+        values.append(np.asarray(function(*arguments)))
+    return values[-1]
+
+
+def _bind(operation: Operation) -> _Bound:
     standard = BUILT_IN.find("", operation.name, NEWEST)
     function = standard.function if standard else _OWN_OPERATIONS[operation.name]
     if operation.attributes:

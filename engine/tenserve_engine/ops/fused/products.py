@@ -26,7 +26,7 @@ def check_depth(x: Array, depth: int) -> None:
 def finish(y: Array, residual: Array | None, activation: Formula | None) -> Array:
     if residual is not None:
         y = add(y, residual)
-    return y if activation is None else activation(y)
+    return y if activation is None else activation.function(y)
 
 
 def _linear_shape(residual: int) -> ShapeRule:
@@ -47,8 +47,11 @@ def linear(
     *,
     activation: Formula | None = None,
 ) -> Array:
-    check_depth(x, len(weight))
-    y = x @ weight if x.ndim == 2 else matmul(x, weight)
+    if x.ndim == 2 and x.shape[1] == len(weight):
+        y: Array = x.dot(weight)
+    else:
+        check_depth(x, len(weight))
+        y = matmul(x, weight)
     if bias is not None:
         y += bias
     return finish(y, residual, activation)

@@ -7,7 +7,7 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ops.ml.common import (
     by_row,
     classifier_dtypes,
-    feature_rows,
+    float_rows,
     labels_of,
     matrix,
     row_count,
@@ -18,17 +18,18 @@ from tenserve_engine.ops.site import Site
 
 
 class Affine:
+    """The scores of a linear model."""
+
     def __init__(
         self, coefficients: tuple[float, ...], intercepts: tuple[float, ...], columns: int
     ) -> None:
         self._weights = matrix("coefficients", coefficients, columns).T
         if len(intercepts) not in (0, columns):
             raise OperatorError(f"there are {len(intercepts)} intercepts for {columns} scores")
-        self._bias = np.array(intercepts or 0, np.float32)
+        self._bias = np.array([intercepts or (0,)], np.float32)
 
-    def __call__(self, x: Array) -> Array:
-        rows = feature_rows(x, len(self._weights)).astype(np.float32, copy=False)
-        scores: Array = rows.dot(self._weights)
+    def of(self, x: Array) -> Array:
+        scores: Array = float_rows(x, len(self._weights)).dot(self._weights)
         scores += self._bias
         return scores
 
@@ -47,7 +48,7 @@ class LinearRegressor:
         self._transform = transform_named(post_transform, targets)
 
     def __call__(self, x: Array, /) -> Array:
-        return self._transform(self._scores(x))
+        return self._transform(self._scores.of(x))
 
 
 def _classifier_shapes(site: Site) -> list[PartialShape | None]:
@@ -76,7 +77,7 @@ class LinearClassifier:
         self._transform = transform_named(post_transform, len(self._labels))
 
     def __call__(self, x: Array, /) -> tuple[Array, Array]:
-        scores = self._scores(x)
+        scores = self._scores.of(x)
         if self._has_one_score:
             labels = self._labels.take(scores[:, 0] > 0)
             return labels, both_classes(scores, self._transform, is_probability=True)

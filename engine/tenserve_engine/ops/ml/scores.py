@@ -9,6 +9,7 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
+from tenserve_engine.ops.nn.softmax import softmax_rows
 
 Transform = Callable[[Array], Array]
 
@@ -25,14 +26,8 @@ def logistic(scores: Array) -> Array:
     return result
 
 
-def _softmax(scores: Array) -> Array:
-    weights: Array = np.exp(scores - scores.max(1, keepdims=True))
-    weights /= weights.sum(1, keepdims=True)
-    return weights
-
-
 def _softmax_of_nonzero(scores: Array) -> Array:
-    return _softmax(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
+    return softmax_rows(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
 
 
 def probit(scores: Array) -> Array:
@@ -47,7 +42,7 @@ def probit(scores: Array) -> Array:
 
 TRANSFORMS: dict[str, Transform] = {
     "NONE": unchanged,
-    "SOFTMAX": _softmax,
+    "SOFTMAX": softmax_rows,
     "LOGISTIC": logistic,
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": probit,

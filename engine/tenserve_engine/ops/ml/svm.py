@@ -141,7 +141,7 @@ class SVMClassifier:
 
     def __call__(self, x: Array, /) -> tuple[Array, Array]:
         if self._linear is not None:
-            scores = self._linear(x)
+            scores = self._linear.of(x)
             return self._labels.take(scores.argmax(1)), self._transform(scores)
         classes, count = len(self._labels), len(feature_rows(x))
         reserve(count * classes * classes * 32)

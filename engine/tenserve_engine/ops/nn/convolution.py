@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Shape
+from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops import batch_rules, budget
 from tenserve_engine.ops.nn.operands import per_channel, positive, require_axes, require_shape
@@ -33,6 +33,9 @@ def _kernel_of(site: Site, weight: int) -> Ints:
 
 
 def convolved_shape(site: Site, weight: int = 1) -> Shape:
+    if site.value(0).shape is None:  # As after a branch, but the weight still shows the rank.
+        channels, _, *kernel = site.shape(weight)
+        return dims.unknown(), channels, *(dims.unknown() for _ in kernel)
     batch, _, *sizes = site.shape(0)
     outputs = Window.of(site.attributes).output_sizes(tuple(sizes), _kernel_of(site, weight))
     return batch, site.shape(weight)[0], *outputs

@@ -6,12 +6,25 @@ from collections.abc import Callable
 import numpy as np
 
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import normalize_axis
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.strided import with_long_runs
+
+_SMALL = 4096
+
+
+def softmax_rows(x: Array) -> Array:
+    """The softmax of each row of a matrix with at least one column, with no preliminaries."""
+    # One row's numbers are quicker to broadcast than columns are, and give the same bits.
+    is_one = len(x) == 1
+    largest = x.item(x.argmax()) if is_one else np.maximum.reduce(x, 1, keepdims=True)
+    weights: Array = np.exp(x - largest)
+    weights /= np.add.reduce(weights, None) if is_one else np.add.reduce(weights, 1, keepdims=True)
+    return weights
 
 
 def _below_largest(x: Array, axis: int) -> Array:
@@ -24,6 +37,8 @@ def _below_largest(x: Array, axis: int) -> Array:
 
 @op("Softmax", since=13, shape=like_input, rows=batch_rules.all_but("axis"))
 def softmax(x: Array, /, *, axis: int = -1) -> Array:
+    if x.dtype is FLOAT32 and x.ndim == 2 and axis in (1, -1) and 0 < x.size <= _SMALL:
+        return softmax_rows(x)
     weights = _below_largest(x, axis)
     np.exp(weights, out=weights)
     weights /= np.add.reduce(weights, axis, keepdims=True)

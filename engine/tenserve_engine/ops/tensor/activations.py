@@ -1,11 +1,12 @@
 """Activation functions."""
 
+from functools import cache
 from typing import Any, Literal
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, dims
+from tenserve_engine.ir import Array, DType, dims
 from tenserve_engine.ops.batch_rules import broadcasting
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
@@ -19,6 +20,12 @@ _FLOAT32_MAX = float(np.finfo(np.float32).max)
 _WORTH_CLIPPING = 2048
 
 
+@cache
+def _zero(dtype: DType) -> Array:
+    """numpy takes longer to convert a scalar than to run a small operation."""
+    return np.zeros((), dtype)
+
+
 def _is_worth_clipping(x: Array) -> bool:
     """Against a scalar, `clip` is vectorised and `maximum` is not, but `maximum` starts sooner."""
     return x.size > _WORTH_CLIPPING and x.dtype.char in "fd"
@@ -28,7 +35,7 @@ def _is_worth_clipping(x: Array) -> bool:
 def relu(x: Array, /) -> Array:
     if _is_worth_clipping(x):
         return x.clip(0.0, np.inf)
-    return np.asarray(np.maximum(x, x.dtype.type(0)))
+    return np.asarray(np.maximum(x, _zero(x.dtype)))
 
 
 def _negative_part(x: Array) -> Array:

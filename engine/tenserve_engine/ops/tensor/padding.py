@@ -24,7 +24,7 @@ _Amount = TypeVar("_Amount")
 _Mode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 
 
-def _by_axis(
+def amounts_by_axis(
     pads: Sequence[_Amount], axes: Sequence[int] | None, rank: int
 ) -> list[tuple[_Amount | int, _Amount | int]]:
     """The amounts before and after, for every axis."""
@@ -39,7 +39,7 @@ def _by_axis(
 
 def _amounts(site: Site) -> list[tuple[Dim | None, Dim | None]]:
     pads = dims_or_none(site, 1) if site.has(1) else site["pads"]
-    return _by_axis(pads, site.ints(3) if site.has(3) else None, site.rank(0))
+    return amounts_by_axis(pads, site.ints(3) if site.has(3) else None, site.rank(0))
 
 
 def _pad_shape(site: Site) -> PartialShape:
@@ -105,7 +105,7 @@ def _sources(positions: Array, size: int, mode: _Mode) -> Array:
 def pad_by_attributes(
     x: Array, /, *, pads: Sequence[int], mode: _Mode = "constant", value: float = 0.0
 ) -> Array:
-    return _padded(x, _by_axis(pads, None, x.ndim), mode, value)
+    return _padded(x, amounts_by_axis(pads, None, x.ndim), mode, value)
 
 
 @op("Pad", since=11, **_PAD)
@@ -120,7 +120,7 @@ def pad(
 ) -> Array:
     chosen = None if axes is None else integers(axes, "axes")
     fill = scalar(value, "constant_value") if value is not None and value.size else None
-    return _padded(x, _by_axis(integers(pads, "pads"), chosen, x.ndim), mode, fill)
+    return _padded(x, amounts_by_axis(integers(pads, "pads"), chosen, x.ndim), mode, fill)
 
 
 def _with_sizes(

@@ -5,7 +5,8 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, DType
+from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.ml.common import by_row, classifier_dtypes, labels_of, row_count
 from tenserve_engine.ops.ml.scores import TRANSFORMS, both_classes, transform_named
@@ -13,19 +14,25 @@ from tenserve_engine.ops.ml.trees.ensemble import AGGREGATES, Ensemble
 from tenserve_engine.ops.ml.trees.layouts import floats_of, read_named_nodes, read_numbered_nodes
 from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.precision import widened
 
 Floats = tuple[float, ...]
 
 
 class TreeOperator(ABC):
     ensemble: Ensemble
+    base: Array
+    """What is added to the ensemble's totals, to give the score of each target."""
+    keeps_input_type = False
+    """Scores have the input's type, and not always float32."""
 
     def __call__(self, x: Array, /) -> Array | tuple[Array, Array]:
-        return self.outputs(self.ensemble(x), x.dtype)
+        dtype = x.dtype if self.keeps_input_type else FLOAT32
+        return self.outputs((self.ensemble(x) + self.base).astype(dtype))
 
     @abstractmethod
-    def outputs(self, totals: Array, dtype: DType) -> Array | tuple[Array, Array]:
-        """From the ensemble's totals, for an input of this type."""
+    def outputs(self, scores: Array) -> Array | tuple[Array, Array]:
+        """The node's outputs, from the scores before their transform."""
 
 
 def _targets_shape(site: Site) -> PartialShape:
@@ -34,6 +41,8 @@ def _targets_shape(site: Site) -> PartialShape:
 
 @op("TreeEnsemble", domain=ML, since=5, shape=_targets_shape, rows=by_row)
 class TreeEnsemble(TreeOperator):
+    keeps_input_type = True
+
     def __init__(
         self,
         *,
@@ -57,11 +66,12 @@ class TreeEnsemble(TreeOperator):
         forest, votes = read_numbered_nodes(locals())
         aggregate = _numbered("aggregate_function", aggregate_function, list(AGGREGATES))
         self.ensemble = Ensemble(forest, votes, n_targets, aggregate)
+        self.base = np.zeros(n_targets)
         transform = _numbered("post_transform", post_transform, list(TRANSFORMS))
         self._transform = transform_named(transform, n_targets)
 
-    def outputs(self, totals: Array, dtype: DType) -> Array:
-        return self._transform(totals).astype(dtype, copy=False)
+    def outputs(self, scores: Array) -> Array:
+        return self._transform(widened(scores)).astype(scores.dtype, copy=False)
 
 
 @op("TreeEnsembleRegressor", domain=ML, shape=_targets_shape, rows=by_row)
@@ -94,11 +104,11 @@ class TreeEnsembleRegressor(TreeOperator):
         attributes = locals()
         forest, votes = read_named_nodes(attributes, "target")
         self.ensemble = Ensemble(forest, votes, n_targets, aggregate_function)
-        self._base = _one_per_score(floats_of(attributes, "base_values"), n_targets)
+        self.base = _one_per_score(floats_of(attributes, "base_values"), n_targets)
         self._transform = transform_named(post_transform, n_targets)
 
-    def outputs(self, totals: Array, dtype: DType) -> Array:
-        return self._transform(totals + self._base).astype(np.float32)
+    def outputs(self, scores: Array) -> Array:
+        return self._transform(scores)
 
 
 def _classifier_shapes(site: Site) -> list[PartialShape | None]:
@@ -157,10 +167,9 @@ class TreeEnsembleClassifier(TreeOperator):
             base = np.roll([base[0], 0], self._lone_column or 0)
         elif len(base) == 2 and self._lone_column is not None:
             base[1 - self._lone_column] = 0
-        self._base = _one_per_score(base, classes)
+        self.base = _one_per_score(base, classes)
 
-    def outputs(self, totals: Array, dtype: DType) -> tuple[Array, Array]:
-        scores = (totals + self._base).astype(np.float32)
+    def outputs(self, scores: Array) -> tuple[Array, Array]:
         if self._lone_column is None:
             return self._labels.take(scores.argmax(1)), self._transform(scores)
         is_probability = self._is_probability
@@ -180,4 +189,4 @@ def _numbered(attribute: str, number: int, names: list[str]) -> str:
 def _one_per_score(base: Array, scores: int) -> Array:
     if len(base) not in (0, scores):
         raise OperatorError(f"there are {len(base)} base values for {scores} scores")
-    return base if len(base) else np.zeros(1)
+    return base.astype(np.float64) if len(base) else np.zeros(scores)
