@@ -155,6 +155,8 @@ class _Calls:
             )
         else:
             reply = await self._post(path, {"instances": list(records)})
+        if "warning" in reply:
+            warnings.warn(reply["warning"], stacklevel=2)
         return list(reply["predictions"])
 
     async def is_ready(self, model: str | None = None, *, version: int | str | None = None) -> bool:

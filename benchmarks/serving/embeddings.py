@@ -14,6 +14,7 @@ import os
 import re
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -45,6 +46,8 @@ def main() -> None:
     options = parser.parse_args()
     folder = Path(snapshot_download(MODEL))
     path = folder / "onnx" / ("model_quantized.onnx" if options.int8 else "model.onnx")
+    # A server whose kernels are not compiled yet answers from numpy meanwhile.
+    subprocess.run([sys.executable, "-m", "tenserve", "prepare", path], check=True)
     with tenserve(f"model={path}") as server:
         if options.bulk:
             asyncio.run(bulk(server, options.bulk))

@@ -171,13 +171,16 @@ class TaskRun:
         return task.classify(texts, top_k=choices.top_k or usual)
 
     def _answers(self, steps: Iterator[Step[Any]]) -> Iterator[Any]:
-        truncated = 0
+        truncated, warning = 0, None
         while window := next_window(steps, self._choices.threads):
             results = self._model.run_many(
                 [step.inputs for step in window], outputs=self._choices.values
             )
             yield from (step.finish(result) for step, result in zip(window, results, strict=True))
             truncated += sum(step.truncated for step in window)
+            warning = warning or next((step.warning for step in window if step.warning), None)
+        if warning:
+            note(f"warning: {warning}")
         if truncated and self._abilities.task:
             limit = self._abilities.task.describe()["max_length"]
             note(

@@ -20,6 +20,8 @@ class Results(Generic[T]):
     tokens: int = 0
     truncated: list[int] = field(default_factory=list)
     """The indices of the texts that were cut."""
+    warning: str | None = None
+    """The first that a step gave."""
 
 
 async def run_steps(
@@ -37,6 +39,7 @@ async def run_steps(
         for step, answer in zip(window, answers, strict=True):
             if step.truncated:
                 results.truncated.append(len(results.answers))
+            results.warning = results.warning or step.warning
             results.tokens += step.tokens
             results.answers.append(encode(step.finish(answer.values)))
             request.release(answer.size)

@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
+from tenserve.tasks.column_names import loosely
 from tenserve.wire.datatypes import BOOL, TEXT, DType, integer_range
 
 DecimalMark: TypeAlias = Literal[".", ","] | None
@@ -64,6 +65,14 @@ class CellType:
             error.index = len(values)
             raise
         return np.array(values, self.dtype)
+
+    def near_miss(self, texts: np.ndarray) -> tuple[int, str] | None:
+        """The place of the first text that is almost a category, and what to say of it."""
+        if self.categories:
+            for index, text in enumerate(texts.tolist()):
+                if text not in self.categories and (known := self._by_loose.get(loosely(text))):
+                    return index, f"the model knows {_quoted(known)}, but not {_quoted(text)}"
+        return None
 
     def _plain_numbers(self, cells: Sequence[Any], mark: DecimalMark) -> np.ndarray | None:
         """A quick reading of the usual case, or None if any cell needs a closer look."""
@@ -118,6 +127,10 @@ class CellType:
         known = {_tidied(category): category for category in sorted(self.categories)}
         # Spreadsheets save Python's truth values in capitals.
         return {text.upper(): text for text in ("True", "False") if text in known} | known
+
+    @cached_property
+    def _by_loose(self) -> dict[str, str]:
+        return {loosely(category): category for category in sorted(self.categories)}
 
     @cached_property
     def _missing_text(self) -> str:

@@ -14,11 +14,12 @@ def _as_converted(name: str) -> str:
     return re.sub(r"[^\w+]|^(?=[0-9])", "_", name)
 
 
-def _loosely(name: str) -> str:
+def loosely(name: str) -> str:
+    """Without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _as_converted, _loosely)
+_SPELLINGS: tuple[Callable[[str], str], ...] = (str, _as_converted, loosely)
 
 
 def match_names(wanted: Sequence[str], given: Sequence[str]) -> dict[str, list[int]]:

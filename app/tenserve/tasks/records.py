@@ -35,6 +35,11 @@ class _Row(NamedTuple):
     line: int | None = None
 
 
+class _Block(NamedTuple):
+    inputs: dict[str, np.ndarray]
+    warning: str | None
+
+
 @dataclass(frozen=True)
 class _Field:
     """An input, and the columns that fill a row of it."""
@@ -159,40 +164,51 @@ class Records:
             blocks = _blocks(fields, rows, mark, size)
             if not self._model.batching.safe:
                 blocks = _as_one(blocks)
-        for inputs in blocks:
+        for inputs, warning in blocks:
             count = len(inputs[fields[0].spec.name])
-            yield Step(inputs, partial(_predictions, count), THREAD_LOAD if count > 1 else 1)
+            load = THREAD_LOAD if count > 1 else 1
+            yield Step(inputs, partial(_predictions, count), load, warning=warning)
 
 
 def _blocks(
     fields: list[_Field], rows: Iterator[_Row], mark: DecimalMark, size: int
-) -> Iterator[dict[str, np.ndarray]]:
-    """The model's inputs for each `size` rows."""
+) -> Iterator[_Block]:
     done = 0
     while block := list(islice(rows, size)):
-        inputs, start = {}, 0
-        for field in fields:
-            width = len(field.columns)
-            cells = [cell for row in block for cell in row.cells[start : start + width]]
-            try:
-                array = field.cell_type.read(cells, mark)
-            except BadCell as error:
-                row, column = divmod(error.index, width)
-                where = (
-                    f"{_place(done + row, block[row].line)}, column {field.columns[column]!r:.100}"
-                )
-                raise InvalidRequest(f"{where}: {error}") from None
-            is_vector = len(field.spec.shape or ()) == 1
-            inputs[field.spec.name] = array if is_vector else array.reshape(-1, width)
-            start += width
+        yield _read_block(fields, block, mark, done)
         done += len(block)
-        yield inputs
 
 
-def _as_one(blocks: Iterator[dict[str, np.ndarray]]) -> Iterator[dict[str, np.ndarray]]:
+def _read_block(fields: list[_Field], rows: list[_Row], mark: DecimalMark, done: int) -> _Block:
+    """The model's inputs for some rows, which follow `done` others."""
+
+    def about(field: _Field, index: int, message: object) -> str:
+        row, column = divmod(index, len(field.columns))
+        place = _place(done + row, rows[row].line)
+        return f"{place}, column {field.columns[column]!r:.100}: {message}"
+
+    inputs, warning, start = {}, None, 0
+    for field in fields:
+        width = len(field.columns)
+        cells = [cell for row in rows for cell in row.cells[start : start + width]]
+        try:
+            array = field.cell_type.read(cells, mark)
+        except BadCell as error:
+            raise InvalidRequest(about(field, error.index, error)) from None
+        if not warning and (slip := field.cell_type.near_miss(array)):
+            warning = about(field, *slip)
+        is_vector = len(field.spec.shape or ()) == 1
+        inputs[field.spec.name] = array if is_vector else array.reshape(-1, width)
+        start += width
+    return _Block(inputs, warning)
+
+
+def _as_one(blocks: Iterator[_Block]) -> Iterator[_Block]:
     """For a model that may mix its rows, whose answers would depend on where they were cut."""
     if parts := list(blocks):
-        yield {name: np.concatenate([part[name] for part in parts]) for name in parts[0]}
+        names = parts[0].inputs
+        inputs = {name: np.concatenate([part.inputs[name] for part in parts]) for name in names}
+        yield _Block(inputs, next((part.warning for part in parts if part.warning), None))
 
 
 def _problem(model: Model) -> str | None:

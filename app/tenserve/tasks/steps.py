@@ -28,6 +28,8 @@ class Step(Generic[T]):
     """The work that it takes, counted in tokens."""
     tokens: int = 0
     truncated: bool = False
+    warning: str | None = None
+    """What looks like a slip in an input that is still answered."""
 
 
 class Task(Protocol):

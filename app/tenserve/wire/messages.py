@@ -97,6 +97,7 @@ class PredictResponse(TypedDict):
 
     outputs: NotRequired[dict[str, Any]]
     predictions: NotRequired[list[dict[str, Any]]]
+    warning: NotRequired[str]
     profile: NotRequired[dict[str, Any]]
     first_nan: NotRequired[dict[str, Any] | None]
     id: NotRequired[str]

@@ -64,6 +64,8 @@ def test_a_csv_file_gets_scikit_learns_scores(pipeline):
     assert (rows[0][3], rows[3][0], rows[4][4]) == ("São Paulo", "-2.25", "'=basic")
 
     assert table(tenserve("run churn.onnx -", stdin=as_csv().encode()).stdout) == [header, *rows]
+    slip = tenserve("run churn.onnx -", stdin=as_csv().replace("gold", "GOLD").encode())
+    assert "warning: row 1 (line 2), column 'plan': the model knows 'gold'" in slip.stderr
     Path("rows.json").write_text(json.dumps({"instances": RECORDS}))
     printed = json.loads(tenserve("run churn.onnx rows.json --json --value output_label").stdout)
     assert printed == {"predictions": [{"output_label": label} for label in labels]}

@@ -301,6 +301,8 @@ def test_records_give_scikit_learns_scores(server, pipeline):
         "predictions": [{"output_label": labels[0]}],
         "id": "7",
     }
+    slip = post(server, "churn/predict", json={"instances": [RECORDS[0] | {"plan": "Gold."}]})
+    assert slip["warning"].endswith("column 'plan': the model knows 'gold', but not 'Gold.'")
     assert post(server, "churn/predict", json={"instances": []}) == {"predictions": []}
     assert (
         "not both"
@@ -377,7 +379,8 @@ def test_both_clients_do_every_task(server, pipeline, tmp_path, kind):
         labelled = await done(client.classify("colours", pictures, top_k=1))
         assert [best["label"] for (best,) in labelled] == ["red", "blue"]
         for records in (RECORDS, tmp_path / "rows.csv"):
-            predictions = await done(client.predict("churn", records))
+            with pytest.warns(UserWarning, match="knows 'basic', but not '=basic'"):
+                predictions = await done(client.predict("churn", records))
             assert [row["output_label"] for row in predictions] == pipeline[1]
         inputs = {"pixel_values": np.ones((1, 3, 8, 8), np.float32)}
         assert (await done(client.infer("colours", inputs)))["logits"].tolist() == [[1, 1, 1]]

@@ -62,9 +62,11 @@ async def answer_records(request: Request, decoded: DecodedRecords) -> Reply:
             predictions = [{name: row[name] for name in outputs} for row in predictions]
         return write_json(predictions)[1:-1]
 
-    blocks = (await run_steps(request, steps, encode, quick=size <= _QUICK_BODY)).answers
+    results = await run_steps(request, steps, encode, quick=size <= _QUICK_BODY)
     parts = [b'{"predictions":[']
-    for index, block in enumerate(blocks):
+    for index, block in enumerate(results.answers):
         parts += [b",", block] if index else [block]
-    parts.append(b"]}" if request_id is None else b'],"id":%b}' % write_json(request_id))
-    return Reply(b"".join(parts) if len(blocks) <= 1 else parts)
+    rest = {"id": request_id, "warning": results.warning}
+    rest = {key: text for key, text in rest.items() if text is not None}
+    parts.append(b"]," + write_json(rest)[1:] if rest else b"]}")
+    return Reply(b"".join(parts) if len(results.answers) <= 1 else parts)
