@@ -46,7 +46,7 @@ def _as_key(value: Any) -> Any:
 
 _Names = Annotated[list[Annotated[str, BeforeValidator(_as_text)]], BeforeValidator(_as_list)]
 _Key = Annotated[SecretStr, BeforeValidator(_as_key)]
-_Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_as_size)]
+Size = Annotated[ByteSize, Field(gt=0), BeforeValidator(_as_size)]
 
 
 def _quarter_of_memory(at_most: int) -> ByteSize:
@@ -76,15 +76,15 @@ class ModelLimits(BaseModel):
         description="Under overload, refuse a request that would wait longer.",
     )
     run_timeout: float = Field(default=60, gt=0, description="Seconds that one run may take.")
-    max_run_memory: _Size = Field(
+    max_run_memory: Size = Field(
         default_factory=lambda: _quarter_of_memory(4096 * _MIB),
         description="Memory for all runs together: a quarter of what there is, up to 4 GiB.",
     )
-    max_kv_cache: _Size = Field(
+    max_kv_cache: Size = Field(
         default_factory=lambda: _quarter_of_memory(1024 * _MIB),
         description="Key/value cache of each generating model: a quarter of memory, up to 1 GiB.",
     )
-    max_output_size: _Size = Field(
+    max_output_size: Size = Field(
         default=ByteSize(256 * _MIB), description="Largest total of one request's output tensors."
     )
 
@@ -104,6 +104,10 @@ class Settings(ModelLimits):
     watch: bool = Field(default=False, description="Load models when their files appear or change.")
     watch_interval: float = Field(
         default=1, gt=0, description="Seconds between looks at the files."
+    )
+    lazy: bool = Field(default=False, description="Load each model on its first request.")
+    max_model_memory: Size | None = Field(
+        default=None, description="Unload the least recently used models to keep within this."
     )
     frozen_reason: str | None = Field(
         default=None, description="Turn load and unload off, and give callers this reason."
@@ -144,10 +148,10 @@ class Settings(ModelLimits):
         default=[], description="Web origins that may call the server, or *."
     )
 
-    max_body_size: _Size = Field(
+    max_body_size: Size = Field(
         default=ByteSize(64 * _MIB), description="Largest request body, before and after gzip."
     )
-    max_pending_bytes: _Size = Field(
+    max_pending_bytes: Size = Field(
         default_factory=lambda: _quarter_of_memory(512 * _MIB),
         description="Memory for all requests in progress: a quarter of it, up to 512 MiB.",
     )

@@ -12,7 +12,8 @@ def prepare(settings: Settings) -> None:
 
     from tenserve.serving.repository.repository import Repository
 
-    repository = Repository(settings.model_copy(update={"watch": False}), waits_for_kernels=True)
+    everything = settings.model_copy(update={"watch": False, "lazy": False})
+    repository = Repository(everything, waits_for_kernels=True)
     asyncio.run(repository.start())
     if failed := sorted({name for name, _, entry in repository.entries() if entry.error}):
         raise SetupError(f"these models failed to load: {', '.join(failed)}")

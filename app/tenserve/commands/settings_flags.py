@@ -11,9 +11,15 @@ from pydantic.fields import FieldInfo
 
 from tenserve.errors import SetupError
 from tenserve.logs import configure_logging, printable
-from tenserve.settings import ModelLimits, Settings, explain
+from tenserve.settings import ModelLimits, Settings, Size, explain
 
-_METAVARS: dict[object, str] = {int: "N", float: "N", int | None: "N", ByteSize: "SIZE"}
+_METAVARS: dict[object, str] = {
+    int: "N",
+    float: "N",
+    int | None: "N",
+    ByteSize: "SIZE",
+    Size | None: "SIZE",
+}
 _LISTS = {"allowed_ops", "cors_origins"}
 
 

@@ -124,7 +124,7 @@ def _with_cors(inner: Asgi, settings: Settings) -> Asgi:
         allow_origins=allowed_origins(settings),
         allow_methods=["GET", "POST"],
         allow_headers=["*"],
-        expose_headers=[HEADER_LENGTH, "retry-after", "x-request-id"],
+        expose_headers=[HEADER_LENGTH, "retry-after", "x-model-version", "x-request-id"],
     )
 
 

@@ -69,7 +69,7 @@ class Exchange:
 
     __slots__ = (
         *("_hang_up", "_receive", "_send", "_service", "arrived", "headers", "hold", "id"),
-        *("path_parameters", "scope", "status"),
+        *("model_version", "path_parameters", "scope", "status"),
     )
 
     def __init__(self, service: Service, scope: Message, receive: Receive, send: Send) -> None:
@@ -80,6 +80,7 @@ class Exchange:
         given = self.headers.get(b"x-request-id")
         self.id = given if given and _REQUEST_ID.fullmatch(given) else _ID_FORM % next(_ids)
         self.path_parameters: Mapping[str, str] = {}
+        self.model_version: str | None = None
         self.status = 0
         """The reply's HTTP status, once its first byte has been sent."""
         self._hang_up: asyncio.Task[None] | None = None
@@ -211,6 +212,8 @@ class Exchange:
     def _start(self, status: int, headers: list[Header]) -> Awaitable[None]:
         self.status = status
         headers.append((b"x-request-id", self.id))
+        if self.model_version:
+            headers.append((b"x-model-version", self.model_version.encode()))
         if self._service.stopping or status == 408:
             headers.append((b"connection", b"close"))
         return self._send({"type": "http.response.start", "status": status, "headers": headers})

@@ -8,7 +8,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tenserve.protocol.classification import class_labels
 from tenserve.protocol.tensors import as_tensor_spec
 from tenserve.serving.model import ServedModel
-from tenserve.serving.repository.catalog import State
+from tenserve.serving.repository.catalog import Entry, State
+from tenserve.serving.repository.config import Step
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
 from tenserve.tasks.loading import Description
@@ -22,6 +23,8 @@ _EXTENSIONS = [
     "model_configuration",
     "model_repository",
     "schedule_policy",
+    "sequence",
+    "sequence(string_id)",
     "statistics",
 ]
 
@@ -66,6 +69,7 @@ class ModelMetadata(Description):
     outputs: list[TensorMetadata]
     batching: BatchingVerdict
     packing: PackingVerdict
+    memory: dict[str, int]
     metadata: dict[str, Any]
 
 
@@ -88,6 +92,8 @@ class ModelConfiguration(TypedDict):
     input: list[TensorConfig]
     output: list[TensorConfig]
     dynamic_batching: NotRequired[DynamicBatching]
+    sequence_batching: NotRequired[dict[str, Any]]
+    ensemble_scheduling: NotRequired[dict[str, Any]]
 
 
 class Duration(TypedDict):
@@ -145,7 +151,7 @@ async def index_of(service: Service, *, only_ready: bool) -> list[IndexEntry]:
 
 
 def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
-    outputs = [_tensor(spec) for spec in model.outputs.values()]
+    outputs = [_tensor(spec) for spec in _shown_outputs(model)]
     for output in outputs:
         if labels := class_labels(model, output["name"]):
             output["labels"] = labels
@@ -169,12 +175,13 @@ def metadata_of(model: ServedModel, versions: list[str]) -> ModelMetadata:
             "reason": model.packing.reason,
             "enabled": model.packs,
         },
+        "memory": model.memory._asdict(),
         "metadata": model.metadata.to_json(),
         "task": abilities["task"],
         "task_problem": abilities["task_problem"],
         "columns": abilities["columns"],
     }
-    if defaults := model.engine.defaults:
+    if defaults := [spec for spec in model.settable_inputs if spec not in model.inputs]:
         metadata["defaults"] = [_tensor(spec) for spec in defaults]
     return metadata
 
@@ -194,9 +201,19 @@ def configuration_of(model: ServedModel) -> ModelConfiguration:
         "backend": "tenserve",
         "max_batch_size": model.max_batch_size,
         "input": [{**described(s), "optional": s.kind == "optional"} for s in model.inputs],
-        "output": [described(spec) for spec in model.outputs.values()],
+        "output": [described(spec) for spec in _shown_outputs(model)],
     }
-    if model.rows.joiners:
+    if model.pipeline:
+        configuration["ensemble_scheduling"] = {"step": list(map(_step, model.pipeline.steps))}
+    elif model.sequences is not None:
+        configuration["sequence_batching"] = {
+            "max_sequence_idle_microseconds": round(model.config.sequence_timeout * 1e6),
+            "state": [
+                {"input_name": name, "output_name": state.output}
+                for name, state in model.config.state.items()
+            ],
+        }
+    elif model.rows.joiners:
         delay = round(model.config.batch_delay_ms * 1000)
         configuration["dynamic_batching"] = {"max_queue_delay_microseconds": delay}
     return configuration
@@ -205,16 +222,14 @@ def configuration_of(model: ServedModel) -> ModelConfiguration:
 def statistics_of_all(service: Service, name: str | None, version: str | None) -> Statistics:
     """The statistics of one version, of one model's versions, or of all that are ready."""
     repository = service.repository
-    if name is None:
-        models = repository.models()
-    else:
-        model = repository.get(name, version)
-        models = repository.models(model.name) if version is None else [model]
-    return {"model_stats": [_statistics(model) for model in models]}
+    entries = list(repository.entries()) if name is None else [repository.find(name, version)]
+    if name is not None and version is None:
+        entries = list(repository.entries(entries[0][0]))
+    return {"model_stats": [_statistics(*each) for each in entries if each[2].can_answer]}
 
 
-def _statistics(model: ServedModel) -> ModelStatistics:
-    statistics = model.statistics
+def _statistics(name: str, version: int, entry: Entry) -> ModelStatistics:
+    statistics, model = entry.statistics, entry.model
     served = statistics.successes.count
     tallies = {
         "success": statistics.successes,
@@ -227,12 +242,12 @@ def _statistics(model: ServedModel) -> ModelStatistics:
         "cache_miss": Tally(),
     }
     return {
-        "name": model.name,
-        "version": model.version,
+        "name": name,
+        "version": str(version),
         "last_inference": int(statistics.last_inference * 1000),
         "inference_count": statistics.rows,
         "execution_count": statistics.batch_sizes.count,
-        "inference_stats": {name: _duration(tally) for name, tally in tallies.items()},
+        "inference_stats": {stage: _duration(tally) for stage, tally in tallies.items()},
         "batch_stats": [
             {
                 "batch_size": rows,
@@ -242,9 +257,22 @@ def _statistics(model: ServedModel) -> ModelStatistics:
             }
             for rows, runs in sorted(statistics.runs_by_size.items())
         ],
-        "queue_depth": model.waiting,
-        "revision": model.revision,
+        "queue_depth": model.waiting if model else 0,
+        "revision": model.revision if model else "",
     }
+
+
+def _step(step: Step) -> dict[str, Any]:
+    return {
+        "model_name": step.model,
+        "model_version": step.version or -1,
+        "input_map": step.inputs,
+        "output_map": step.outputs,
+    }
+
+
+def _shown_outputs(model: ServedModel) -> list[ValueSpec]:
+    return [spec for name, spec in model.outputs.items() if name in model.stateless_outputs]
 
 
 def _tensor(spec: ValueSpec) -> TensorMetadata:
@@ -260,6 +288,8 @@ def _tensor(spec: ValueSpec) -> TensorMetadata:
 
 
 def _platform(model: ServedModel) -> str:
+    if model.pipeline:
+        return "ensemble"
     return {"onnx": "onnx_onnxv1"}.get(form := model.metadata.format, form)
 
 

@@ -7,6 +7,7 @@ from tenserve.errors import InvalidRequest
 from tenserve.serving.budget import size_of
 from tenserve.serving.model import ServedModel
 from tenserve.serving.repository.discovery import DEMO
+from tenserve.serving.reshapes import reshape_values
 from tenserve.wire.documents import read_json
 from tenserve.wire.messages import PredictRequest
 from tenserve.wire.values import read_inputs
@@ -24,6 +25,7 @@ def example_inputs(
     inputs = model.engine.example_inputs(dims)
     if size_of(inputs.values()) > max_bytes:
         raise _too_large(max_bytes)
+    reshape_values(inputs, model.config.reshapes, inward=False)
     return inputs
 
 

@@ -5,12 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from tenserve.errors import InvalidRequest
-from tenserve.serving.calls import Answer, Call
+from tenserve.serving.calls import Answer, Call, SequenceStep
 from tenserve.serving.request import Request
 from tenserve.wire.messages import RequestParameters, TensorParameters
 
 NO_PARAMETERS = RequestParameters()
 PLAIN_TENSOR = TensorParameters()
+
+_LONGEST_SEQUENCE_ID = 256
 
 
 def apply_parameters(request: Request, parameters: RequestParameters | None) -> RequestParameters:
@@ -18,7 +20,12 @@ def apply_parameters(request: Request, parameters: RequestParameters | None) -> 
     if parameters is None:
         return NO_PARAMETERS
     if parameters.sequence_id:
-        raise InvalidRequest("the sequence extension is not supported; send the state as an input")
+        _check_sequence(request, parameters.sequence_id)
+        request.sequence = SequenceStep(
+            parameters.sequence_id, parameters.sequence_start, parameters.sequence_end
+        )
+    elif parameters.sequence_start or parameters.sequence_end:
+        raise InvalidRequest("sequence_start and sequence_end need a sequence_id other than 0")
     if parameters.priority:
         request.priority = parameters.priority
     if parameters.timeout:
@@ -54,3 +61,13 @@ def control_version(parameters: Mapping[str, Any]) -> str | None:
             )
     version = parameters.get("version")
     return None if version in (None, "") else str(version)
+
+
+def _check_sequence(request: Request, sequence_id: int | str) -> None:
+    if request.model.sequences is None and not request.model.pipeline:
+        raise InvalidRequest(
+            f"model {request.model.name!r} has no state for the sequence extension; "
+            "give it a [state] table in its TOML file, or send the state as an input"
+        )
+    if len(str(sequence_id)) > _LONGEST_SEQUENCE_ID:
+        raise InvalidRequest(f"a sequence_id has at most {_LONGEST_SEQUENCE_ID} characters")

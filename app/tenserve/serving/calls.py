@@ -16,6 +16,8 @@ class Caller(Protocol):
     """When the request began, on the clock of `time.monotonic`."""
     hold: Hold
     """The request's bytes. The protocol closes it once the reply has been sent."""
+    model_version: str | None
+    """The version that answers, which the service sets for the protocol to report."""
 
     def credentials(self) -> Iterable[bytes]:
         """The API keys that the request presents."""
@@ -25,6 +27,14 @@ class Caller(Protocol):
 
     def hang_up(self) -> asyncio.Future[None]:
         """A future that is done once the caller has stopped waiting for the reply."""
+
+
+class SequenceStep(NamedTuple):
+    """A call's place in a sequence, whose state the server keeps."""
+
+    id: int | str
+    start: bool
+    end: bool
 
 
 @dataclass(slots=True)

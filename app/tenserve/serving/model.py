@@ -5,17 +5,20 @@ import time
 from typing import TypeVar
 
 from tenserve.errors import InvalidRequest
+from tenserve.serving.pipelines import Pipeline, Signature
 from tenserve.serving.repository.config import ModelConfig
 from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.reshapes import outer_spec
 from tenserve.serving.scheduling.compute_lane import ComputeLane
 from tenserve.serving.scheduling.generation_lane import GenerationLane
 from tenserve.serving.scheduling.joining import Pack, joiners_for, packing_of
 from tenserve.serving.scheduling.lane import Lane
 from tenserve.serving.scheduling.row_lane import RowLane
+from tenserve.serving.sequences import Sequences
 from tenserve.serving.statistics import Statistics
 from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.loading import Abilities
-from tenserve_engine import Model, Packing
+from tenserve_engine import Memory, Model, Packing
 
 T = TypeVar("T")
 
@@ -35,6 +38,7 @@ class ServedModel:
         *,
         threads: int,
         revision: str = "",
+        pipeline: Pipeline | None = None,
     ) -> None:
         self.file = file
         self.name = file.name
@@ -51,12 +55,28 @@ class ServedModel:
         """What is amiss with it, although it serves."""
 
         self.metadata = engine.metadata
-        self.inputs = engine.inputs
-        self.settable_inputs = (*engine.inputs, *engine.defaults)
-        self.required_inputs = {spec.name for spec in self.inputs if spec.kind != "optional"}
-        self.takes_only_tensors = all(spec.kind == "tensor" for spec in self.inputs)
-        self.outputs = {spec.name: spec for spec in engine.outputs}
+        self.memory = Memory(0, 0)
+        """What it held when it was last measured."""
+        self.last_used = time.monotonic()
+        self.pipeline = pipeline
+        is_stateful = config.state or config.controls
+        self.sequences = Sequences(self.name, engine, config) if is_stateful else None
+
+        inputs, defaults, outputs = (
+            [outer_spec(spec, config.reshapes) for spec in specs]
+            for specs in (engine.inputs, engine.defaults, engine.outputs)
+        )
+        self.settable_inputs = (*inputs, *defaults)
+        self.required_inputs = frozenset(spec.name for spec in inputs if spec.kind != "optional")
+        self.takes_only_tensors = all(spec.kind == "tensor" for spec in inputs)
+        self.outputs = {spec.name: spec for spec in outputs}
         self.output_names = frozenset(self.outputs)
+        self.inputs, self.stateless_outputs = inputs, self.output_names
+        """What a step of a sequence sends, and what it gets unless it asks."""
+        if self.sequences is not None:
+            self.inputs = [spec for spec in inputs if spec.name not in self.sequences.inputs]
+            hidden = self.sequences.outputs - config.declared.keys()
+            self.stateless_outputs = self.output_names - hidden or self.output_names
 
         generates = isinstance(abilities.task, TextGenerator)
         self.packing = _GENERATES if generates else packing_of(engine)
@@ -87,9 +107,28 @@ class ServedModel:
     @property
     def max_batch_size(self) -> int:
         """As Triton means it: 0 unless every input and output has the batch as its first axis."""
+        if self.config.has_batch_axis:
+            return self.config.max_batch_size
         batching = self.engine.batching
         axes = {*batching.input_axes.values(), *batching.output_axes.values()}
         return self.config.max_batch_size if self.rows.joiners and axes == {0} else 0
+
+    @property
+    def signature(self) -> Signature:
+        """The model as a step of a pipeline."""
+        required = self.required_inputs & {spec.name for spec in self.inputs}
+        return Signature({spec.name: spec for spec in self.settable_inputs}, required, self.outputs)
+
+    def measure(self) -> Memory:
+        """Count what it holds now: its weights, its sequences' state and its key/value cache."""
+        private, mapped = self.engine.memory()
+        if self.sequences is not None:
+            private += self.sequences.bytes_held
+        if self.generations is not None:
+            cache = self.generations.generator.cache
+            private += cache.used + cache.reusable
+        self.memory = Memory(private, mapped)
+        return self.memory
 
     @property
     def packs(self) -> bool:
@@ -110,6 +149,7 @@ class ServedModel:
 
     def acquire(self) -> None:
         self._leases += 1
+        self.last_used = time.monotonic()
 
     def release(self) -> None:
         self._leases -= 1

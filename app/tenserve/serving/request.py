@@ -17,14 +17,18 @@ from tenserve.errors import (
     as_service_error,
 )
 from tenserve.serving.access import Access, Permission
-from tenserve.serving.calls import Answer, Call, Caller
+from tenserve.serving.calls import Answer, Call, Caller, SequenceStep
 from tenserve.serving.model import ServedModel
+from tenserve.serving.pipelines import Pipeline
+from tenserve.serving.repository.config import Step
 from tenserve.serving.repository.repository import Repository
+from tenserve.serving.reshapes import reshape_values
 from tenserve.serving.scheduling.batches import RowTicket
 from tenserve.serving.scheduling.compute_lane import Computation
 from tenserve.serving.scheduling.dispatcher import Dispatcher
 from tenserve.serving.scheduling.joining import rejoined
 from tenserve.serving.scheduling.lane import Lane, Ticket
+from tenserve.serving.sequences import Sequences
 from tenserve.serving.statistics import Usage
 from tenserve.wire.values import list_names
 from tenserve_engine import InputError
@@ -52,7 +56,7 @@ class Request:
 
     __slots__ = (
         *("_address", "_awaited", "_core", "_error", "_hang_up", "_timer"),
-        *("caller", "deadline", "model", "priority", "usage"),
+        *("arrived", "caller", "deadline", "model", "priority", "sequence", "usage"),
     )
     model: ServedModel
 
@@ -60,7 +64,8 @@ class Request:
         self._core, self._address, self.caller = core, (name, version), caller
         self.priority = DEFAULT_PRIORITY
         """Lower is sooner."""
-        self.deadline = math.inf
+        self.arrived, self.deadline = caller.arrived, math.inf
+        self.sequence: SequenceStep | None = None
         self.usage = Usage()
         self._awaited: set[Ticket] = set()
         self._error: ServiceError | None = None
@@ -70,6 +75,7 @@ class Request:
     async def __aenter__(self) -> Self:
         self.model = model = await self._core.repository.lease(*self._address)
         self._core.in_flight.add(self)
+        self.caller.model_version = self.caller.model_version or model.version
         try:
             self._admit(model.waiting)
         except ServiceError as error:
@@ -130,7 +136,17 @@ class Request:
         return computation.result
 
     async def infer(self, call: Call) -> Answer:
-        return (await self.infer_all([call]))[0]
+        """Run a call on tensors as callers see them: in their shapes, and less the state."""
+        model = self.model
+        if reshapes := model.config.reshapes:
+            reshape_values(call.inputs, reshapes, inward=True)
+        if self.sequence and model.sequences is not None:
+            answer = await self._infer_in_sequence(call, model.sequences, self.sequence)
+        else:
+            (answer,) = await self.infer_all([call])
+        if reshapes:
+            reshape_values(answer.values, reshapes, inward=False)
+        return answer
 
     async def infer_all(self, calls: Sequence[Call]) -> list[Answer]:
         """Queue some calls together, and return their answers. One that fails fails them all."""
@@ -141,13 +157,18 @@ class Request:
                 await self._check_inner_values(call)
             elif not call.inputs.keys() >= model.required_inputs:
                 raise _missing_inputs(model, call)
+        if model.pipeline:
+            return [await self._infer_by_steps(call, model.pipeline) for call in calls]
         now = time.monotonic()
         if not usage.first_queued:
             # The queue may have filled while the body was read.
             self._admit(len(model.rows))
             usage.first_queued = now
         tickets = [model.rows.ticket(call, self.caller.hold, self.priority, now) for call in calls]
-        await self.wait(model.rows, tickets)
+        if model.config.queue_timeout:
+            await self._wait_with_queue_timeout(tickets, model.config.queue_timeout)
+        else:
+            await self.wait(model.rows, tickets)
         answers = []
         for ticket in tickets:
             usage.rows += ticket.shape.rows
@@ -220,13 +241,69 @@ class Request:
             self._hang_up.remove_done_callback(self._on_hang_up)
         if self._timer:
             self._timer.cancel()
-        statistics, arrived, now = self.model.statistics, self.caller.arrived, time.monotonic()
+        statistics, arrived, now = self.model.statistics, self.arrived, time.monotonic()
         if error is None:
             statistics.count_success(self.usage, arrived, now)
         elif isinstance(error, Exception):
             statistics.count_failure(as_service_error(error).reason, now - arrived)
         else:
             statistics.count_failure(CallerGone.reason, now - arrived)
+
+    async def _wait_with_queue_timeout(self, tickets: list[RowTicket], seconds: float) -> None:
+        def expire() -> None:
+            if not any(ticket.started for ticket in tickets):
+                self.abort(DeadlineExceeded(f"the request waited for the limit of {seconds:g} s"))
+
+        timer = asyncio.get_running_loop().call_later(seconds, expire)
+        try:
+            await self.wait(self.model.rows, tickets)
+        finally:
+            timer.cancel()
+
+    async def _infer_in_sequence(
+        self, call: Call, sequences: Sequences, step: SequenceStep
+    ) -> Answer:
+        """The step waits for those before it, and is then a call like any other."""
+        turn = sequences.join(step)
+        try:
+            if not turn.ticket.settled.done():
+                self._awaited.add(turn.ticket)
+                self.watch()
+                await turn.ticket.settled
+            self.check()
+            asked = call.outputs or self.model.stateless_outputs
+            call.outputs = asked | sequences.outputs
+            sequences.supply(turn, call)
+            (answer,) = await self.infer_all([call])
+            sequences.commit(turn, answer.values)
+        finally:
+            sequences.leave(turn)
+        for name in call.outputs - asked:
+            del answer.values[name]
+        return answer
+
+    async def _infer_by_steps(self, call: Call, pipeline: Pipeline) -> Answer:
+        """Each step is a request to its own model, which so batches it with others."""
+
+        async def run_step(step: Step, step_call: Call) -> Answer:
+            request = Request(self._core, step.model, step.version_name, self.caller)
+            request.priority, request.deadline = self.priority, self.deadline
+            request.arrived, request.sequence = time.monotonic(), self.sequence
+            async with request:
+                answer = await request.infer(step_call)
+            self.usage.rows = max(self.usage.rows, request.usage.rows)
+            return answer
+
+        if call.profile or call.trace_nan:
+            raise InvalidRequest("a pipeline has no profile or NaN trace; ask its steps' models")
+        self.usage.first_queued = started = time.monotonic()
+        # In a sequence every step must run, or its state would fall behind.
+        answer, spare = await pipeline.run(call, run_step, runs_all=self.sequence is not None)
+        self.release(spare)
+        self.usage.last_answered = now = time.monotonic()
+        self.usage.seconds_computed += now - started
+        self.model.statistics.count_run(max(self.usage.rows, 1), now - started)
+        return answer
 
     async def _check_inner_values(self, call: Call) -> None:
         """Only an admin may ask for values other than outputs. The engine checks their inputs."""
@@ -247,9 +324,14 @@ class Request:
 
 
 def _missing_inputs(model: ServedModel, call: Call) -> InvalidRequest:
-    missing = [spec for spec in model.inputs if spec.name in model.required_inputs - {*call.inputs}]
+    names = model.required_inputs - call.inputs.keys()
+    missing = [spec for spec in model.settable_inputs if spec.name in names]
     needed = ", ".join(f"{spec.name!r} ({spec})" for spec in missing)
-    return InvalidRequest(f"missing input {needed}; got {list(call.inputs)}")
+    is_state = model.sequences is not None and all(
+        s.name in model.sequences.inputs for s in missing
+    )
+    remedy = "; with a sequence_id the server supplies it" if is_state else ""
+    return InvalidRequest(f"missing input {needed}; got {list(call.inputs)}{remedy}")
 
 
 def _timed_out() -> DeadlineExceeded:

@@ -97,7 +97,7 @@ class Service:
         if self.stopping:
             raise _shutting_down()
         try:
-            self.repository.get(name, version)
+            self.repository.find(name, version)
         except NotFound:
             # Anyone may ask this, and the reason may name files.
             raise NotFound(f"model {name!r:.200} is not served") from None

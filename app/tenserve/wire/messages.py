@@ -22,7 +22,11 @@ class RequestParameters(Struct, frozen=True):
     trace_nan: Annotated[
         bool, Meta(description="Report the first node that gives NaN or infinity.")
     ] = False
-    sequence_id: Annotated[int | str, Meta(description="Refused, unless 0 or empty.")] = 0
+    sequence_id: Annotated[
+        int | str, Meta(description="The sequence that this is a step of; 0 or empty for none.")
+    ] = 0
+    sequence_start: bool = False
+    sequence_end: bool = False
 
 
 class TensorParameters(Struct, frozen=True):

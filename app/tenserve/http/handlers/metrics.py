@@ -20,13 +20,25 @@ _HISTOGRAMS: dict[str, tuple[str, Callable[[Entry], Histogram]]] = {
     "batch_size": ("Rows in a run.", lambda e: e.statistics.batch_sizes),
 }
 _GAUGES: dict[str, tuple[str, Callable[[Entry], float]]] = {
-    "model_ready": ("1 if the model is served.", lambda e: e.model is not None),
+    "model_ready": ("1 if the model is served.", lambda e: e.can_answer),
     "model_stale": (
         "1 if the model is served although its newest file failed to load.",
         lambda e: e.state is State.STALE,
     ),
     "queue_depth": ("Requests waiting.", lambda e: e.model.waiting if e.model else 0),
     "runs_in_progress": ("Runs on worker threads.", lambda e: e.model.running if e.model else 0),
+    "sequences": (
+        "Sequences in progress.",
+        lambda e: len(e.model.sequences or ()) if e.model else 0,
+    ),
+    "model_private_bytes": (
+        "Memory that the model holds in this process alone.",
+        lambda e: e.model.memory.private if e.model else 0,
+    ),
+    "model_mapped_bytes": (
+        "Memory that the model holds in mapped files.",
+        lambda e: e.model.memory.mapped if e.model else 0,
+    ),
     "model_memory_bytes": (
         "Size of the model's weights.",
         lambda e: e.model.metadata.parameter_bytes if e.model else 0,

@@ -46,13 +46,13 @@ class ExampleQuery(Struct):
 
 async def names(service: Service, _: Exchange) -> ModelNames:
     """The models that are ready."""
-    return {"models": sorted({model.name for model in service.repository.models()})}
+    return {"models": service.repository.names()}
 
 
 async def metadata(service: Service, exchange: Exchange) -> descriptions.ModelMetadata:
     """The signature, the batching verdict, and what the file says of itself."""
     async with service.lease(*exchange.model_address) as model:
-        versions = [other.version for other in service.repository.models(model.name)]
+        versions = list(map(str, service.repository.versions(model.name)))
         return descriptions.metadata_of(model, versions)
 
 

@@ -110,13 +110,12 @@ async def classify(service: Service, exchange: Exchange) -> Reply:
 
 async def openai_models(service: Service, _: Exchange) -> openai.ModelList:
     """The models that are ready, as OpenAI's API lists them."""
-    newest = {model.name: model for model in service.repository.models()}
-    return openai.ModelList([_card(model) for model in newest.values()])
+    return openai.ModelList([_card(service, name) for name in service.repository.names()])
 
 
 async def openai_model(service: Service, exchange: Exchange) -> openai.ModelCard:
     """One model, as OpenAI's API describes it."""
-    return _card(service.repository.get(*exchange.model_address))
+    return _card(service, exchange.path_parameters["name"])
 
 
 def has_task(model: ServedModel) -> bool:
@@ -145,8 +144,9 @@ def classify_example(model: ServedModel) -> dict[str, Any] | None:
     return example_request(TextClassifier.name, model.name)[1] if reranks(model) else example(model)
 
 
-def _card(model: ServedModel) -> openai.ModelCard:
-    return openai.ModelCard(model.name, int(model.loaded_at))
+def _card(service: Service, address: str) -> openai.ModelCard:
+    name, _, entry = service.repository.find(address)
+    return openai.ModelCard(name, int(entry.model.loaded_at) if entry.model else 0)
 
 
 def _only_reranker(service: Service) -> str:

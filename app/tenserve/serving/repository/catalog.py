@@ -13,6 +13,7 @@ from tenserve.serving.statistics import Statistics
 class State(enum.Enum):
     FOUND = "not loaded"
     LOADING = "loading"
+    ON_DEMAND = "loads on its next request"
     READY = "ready"
     STALE = "served from an older file, since its newest failed to load"
     FAILED = "failed to load"
@@ -33,6 +34,12 @@ class Entry:
     is_required: bool = False
     """Whether it was there at the start, so that no other version stands in for it."""
     statistics: Statistics = field(default_factory=Statistics)
+    last_size: int = 0
+    """The bytes that its model held when it was last unloaded."""
+
+    @property
+    def can_answer(self) -> bool:
+        return self.model is not None or self.state is State.ON_DEMAND
 
     @property
     def reason(self) -> str:
@@ -74,13 +81,13 @@ def reconcile(found: Sequence[Found], entries: Mapping[int, Entry]) -> dict[int,
     """
     files = {each.file.version: each for each in found}
     wanted = [version for version, each in files.items() if each.is_wanted]
-    has_successor = any(version in entries and entries[version].model for version in wanted)
+    has_successor = any(version in entries and entries[version].can_answer for version in wanted)
     actions = {}
     for version in sorted({*files, *entries}):
         entry = entries.get(version) or Entry()
         may_stop = has_successor or not entry.model
         if version in wanted:
-            was_tried = entry.state in (State.READY, State.STALE, State.FAILED)
+            was_tried = entry.state in (State.ON_DEMAND, State.READY, State.STALE, State.FAILED)
             is_current = was_tried and entry.fingerprint == files[version].fingerprint
             if not is_current and entry.state is not State.UNLOADED:
                 actions[version] = Action.LOAD

@@ -4,40 +4,30 @@ import hashlib
 import logging
 import math
 import runpy
-from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from tenserve.errors import InvalidRequest, SetupError
-from tenserve.serving.budget import size_of
+from tenserve.errors import SetupError
 from tenserve.serving.model import ServedModel
-from tenserve.serving.repository.config import read_config
+from tenserve.serving.pipelines import Pipeline, Signature
+from tenserve.serving.repository.config import ModelConfig
 from tenserve.serving.repository.discovery import Fingerprint, Listing
 from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.repository.warm_up import warm_up
 from tenserve.serving.statistics import Statistics
 from tenserve.settings import Settings
 from tenserve.tasks.embedding import Embedder
-from tenserve.tasks.generation import TextGenerator
 from tenserve.tasks.loading import load_abilities
-from tenserve.wire.documents import read_json
-from tenserve.wire.messages import PredictRequest
-from tenserve.wire.values import read_inputs
 from tenserve_engine import (
-    EngineError,
     Model,
-    RunCancelled,
-    RunOptions,
     ValueSpec,
     available_threads,
     load,
 )
 
 _log = logging.getLogger(__name__)
-
-_WARM_UP_SECONDS = 10
-_WARM_UP_BYTES = 64 * 2**20
 
 
 class Loader:
@@ -48,20 +38,21 @@ class Loader:
         self._custom_ops = _custom_ops(settings.custom_ops) if settings.custom_ops else None
 
     def build(
-        self, file: ModelFile, fingerprint: Hashable, statistics: Statistics, *, is_alone: bool
+        self,
+        file: ModelFile,
+        config: ModelConfig,
+        fingerprint: Hashable,
+        statistics: Statistics,
+        steps: Sequence[Signature],
+        *,
+        is_alone: bool,
     ) -> ServedModel:
-        """Load and warm a model. Unless it `is_alone`, others' requests keep all but one thread."""
-        settings = self._settings
-        config = read_config(file, settings)
-        engine = load(
-            file.path,
-            threads=settings.threads,
-            kernels=None if settings.kernels else False,
-            cache_dir=settings.cache_dir,
-            allowed_ops=settings.allowed_ops or None,
-            custom_ops=self._custom_ops,
-            snapshot=settings.snapshot,
-        )
+        """Load and warm a model. Unless it `is_alone`, others' requests keep all but one thread.
+
+        For a pipeline, `steps` holds the signature of each step's model.
+        """
+        pipeline = Pipeline(config, steps) if config.steps else None
+        engine = _graph_of(pipeline) if pipeline else self._load(file)
         try:
             label_warnings = _check_labels(engine, config.labels)
             abilities = load_abilities(engine, file.path, config, config.max_kv_cache)
@@ -75,22 +66,46 @@ class Loader:
                 statistics,
                 threads=self._threads,
                 revision=_revision(current),
+                pipeline=pipeline,
             )
             model.warnings += label_warnings
             _report_task(model)
-            # A decoder's program for tensors is seldom wanted, so its first such request builds it.
-            if model.generations is None:
-                engine.prepare(packed=model.packs, wait=self._waits_for_kernels)
-            if problem := _warm_up(model, None if is_alone else 1):
-                if settings.strict_readiness:
-                    raise SetupError(problem)
-                model.warnings.append(problem)
+            if not pipeline:
+                self._prepare(model, None if is_alone else 1)
+            model.measure()
         except BaseException:
             engine.close()
             raise
         for warning in model.warnings:
             _log.warning("%s version %d: %s", file.name, file.version, warning)
         return model
+
+    def _load(self, file: ModelFile) -> Model:
+        settings = self._settings
+        return load(
+            file.path,
+            threads=settings.threads,
+            kernels=None if settings.kernels else False,
+            cache_dir=settings.cache_dir,
+            allowed_ops=settings.allowed_ops or None,
+            custom_ops=self._custom_ops,
+            snapshot=settings.snapshot,
+        )
+
+    def _prepare(self, model: ServedModel, threads: int | None) -> None:
+        # A decoder's program for tensors is seldom wanted, so its first such request builds it.
+        if model.generations is None:
+            model.engine.prepare(packed=model.packs, wait=self._waits_for_kernels)
+        if problem := warm_up(model, threads):
+            if self._settings.strict_readiness:
+                raise SetupError(problem)
+            model.warnings.append(problem)
+
+
+def _graph_of(pipeline: Pipeline) -> Model:
+    from tenserve.serving.repository.pipeline_graph import pipeline_graph
+
+    return pipeline_graph(pipeline)
 
 
 def _revision(fingerprint: Fingerprint) -> str:
@@ -138,33 +153,6 @@ def _class_counts(output: ValueSpec) -> list[int]:
     if not isinstance(sizes[-1], int) or not known:
         return []
     return [known[-1], *known, math.prod(known)]
-
-
-def _warm_up(model: ServedModel, threads: int | None) -> str | None:
-    """Run the model once, and return what went wrong."""
-    config, request = model.config, model.config.warmup
-    if not request:
-        return None
-    is_made_up = not isinstance(request, Path)
-    is_hurried = is_made_up and config.run_timeout > _WARM_UP_SECONDS
-    timeout = _WARM_UP_SECONDS if is_hurried else config.run_timeout
-    options = RunOptions(threads=threads, timeout=timeout, memory_limit=config.max_run_memory)
-    try:
-        if isinstance(request, Path):
-            body = read_json(request.read_bytes(), PredictRequest)
-            model.engine.run(read_inputs(model.settable_inputs, body.inputs or {}), options=options)
-        elif isinstance(task := model.abilities.task, TextGenerator):
-            deque(task.generate(task.prompt([0], {"max_tokens": 1})), 0)
-        elif size_of((inputs := model.engine.example_inputs()).values()) <= _WARM_UP_BYTES:
-            model.engine.run(inputs, options=options)
-    except (EngineError, InvalidRequest, OSError) as error:
-        if is_hurried and isinstance(error, RunCancelled):
-            return None
-        if is_made_up:
-            remedy = "if the model is sound, name a real request as `warmup` in its TOML file"
-            return f"its warm-up on made-up inputs failed: {error}; {remedy}"
-        return f"its warm-up on {request} failed: {error}"
-    return None
 
 
 def _custom_ops(module: str) -> Mapping[str, Callable[..., Any]]:

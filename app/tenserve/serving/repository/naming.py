@@ -25,6 +25,8 @@ class ModelFile:
     path: Path
     aliases: tuple[str, ...] = field(default=(), compare=False)
     """Other names that it answers to, such as its folder's."""
+    is_tritons: bool = False
+    """Whether a `config.pbtxt` describes it. For a model that has no file, that is its path."""
 
     @property
     def folders(self) -> list[Path]:
@@ -37,6 +39,9 @@ class Claim(NamedTuple):
 
     path: Path
     given: str | None
+    is_tritons: bool = False
+    version: int | None = None
+    """Its version, if its path does not show that."""
 
 
 def assign_names(claims: Iterable[Claim], numbered: Collection[str]) -> dict[str, list[ModelFile]]:
@@ -59,7 +64,10 @@ def assign_names(claims: Iterable[Claim], numbered: Collection[str]) -> dict[str
                 pending += group
     aliases = _aliases(models)
     return {
-        name: [ModelFile(name, n, versions[n].path, aliases[name]) for n in sorted(versions)]
+        name: [
+            ModelFile(name, n, versions[n].path, aliases[name], versions[n].is_tritons)
+            for n in sorted(versions)
+        ]
         for name, versions in models.items()
     }
 
@@ -89,9 +97,11 @@ def _qualified(claim: Claim, folders: int) -> str:
 
 def _as_versions(group: list[Claim], is_numbered: bool) -> dict[int, Claim] | None:
     """The files as the versions of one model, or None if they cannot be that."""
-    if len(group) == 1 and group[0].path.stem != "model" and not is_numbered:
+    if len(group) == 1 and not (
+        is_numbered or group[0].is_tritons or group[0].path.stem == "model"
+    ):
         return {1: group[0]}
-    versions = {_version_of(claim.path): claim for claim in group}
+    versions = {claim.version or _version_of(claim.path): claim for claim in group}
     # Files that only happen to share a name are versions of each other only in one folder.
     homes = {_home(claim.path) for claim in group}
     related = len(homes) == 1 or all(claim.given or claim.path.stem == "model" for claim in group)
@@ -127,6 +137,8 @@ def _is_secondary(path: Path, paths: Collection[Path]) -> bool:
 def _other_names(claim: Claim) -> list[str]:
     home = _home(claim.path)
     names = [claim.given or plain_name(claim.path), home.name]
+    if claim.is_tritons and claim.version is None:
+        names.append(plain_name(claim.path))
     if repository := _hub_repository(home):
         names += [repository[2], f"{repository[1]}/{repository[2]}"]
     return [name for name in names if name]

@@ -6,16 +6,31 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from tenserve.errors import InvalidRequest, NotFound, SetupError, Unavailable
+from tenserve.errors import (
+    InvalidRequest,
+    NotFound,
+    Overloaded,
+    ServiceError,
+    SetupError,
+    Unavailable,
+)
 from tenserve.serving.model import ServedModel
+from tenserve.serving.pipelines import Signature
 from tenserve.serving.repository.catalog import Action, Entry, Found, State, reconcile
-from tenserve.serving.repository.config import read_config
+from tenserve.serving.repository.config import Step, read_config
 from tenserve.serving.repository.discovery import Listing
 from tenserve.serving.repository.loader import Loader
 from tenserve.serving.repository.naming import ModelFile
+from tenserve.serving.repository.residency import (
+    bytes_held,
+    expected_size,
+    measure_all,
+    next_to_unload,
+)
 from tenserve.serving.repository.scanner import Scanner
 from tenserve.settings import Settings
 from tenserve_engine import EngineError
@@ -26,6 +41,7 @@ Files = dict[str, list[ModelFile]]
 _log = logging.getLogger(__name__)
 
 _LOADER_THREADS = 2
+_HANDOVER_SECONDS = 0.01
 
 
 class Repository:
@@ -42,7 +58,13 @@ class Repository:
         self._entries: dict[str, dict[int, Entry]] = {}
         self._aliases: dict[str, str] = {}
         self._default: dict[str, ServedModel] = {}
-        """The version of each model that answers when none is named."""
+        """The version of each model that answers when none is named, if it is loaded."""
+        self._pinned: dict[str, str] = {}
+        """The `default_version` of each model that has one."""
+        self._waking: dict[tuple[str, int], asyncio.Task[ServedModel]] = {}
+        self._awaits: dict[str, str] = {}
+        """For each pipeline that is loading, the model that it waits for."""
+        self._room = asyncio.Lock() if settings.max_model_memory else nullcontext()
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._threads = ThreadPoolExecutor(_LOADER_THREADS, "tenserve-load")
         self._jobs: set[Future[Any]] = set()
@@ -51,8 +73,8 @@ class Repository:
         self.loaded = False
         """Whether every model that was there at the start has had its turn."""
 
-        self._first_found = self._expect(self._scanner.scan())
-        if not (self._first_found or self._scanner.must_fetch or settings.watch):
+        self._found = self._expect(self._scanner.scan())
+        if not (self._found or self._scanner.must_fetch or settings.watch):
             raise SetupError(f"there is no .onnx or .rten file in {self._scanner}")
 
     @property
@@ -60,28 +82,34 @@ class Repository:
         """Whether a thread is loading or downloading."""
         return bool(self._jobs)
 
-    def get(self, name: str, version: str | None = None) -> ServedModel:
-        if version is None and (model := self._default.get(name)):
-            return model
+    def find(self, name: str, version: str | None = None) -> tuple[str, int, Entry]:
+        """The version that answers to an address, loaded or not. Raises if none can."""
         name = self._canonical(name)
-        if version is None and (model := self._default.get(name)):
-            return model
         if name not in self._entries:
             if self._scanner.must_fetch:
                 raise Unavailable("the models are still being downloaded")
             raise NotFound(f"there is no model {name!r:.200}")
-        entries = [entry for _, entry in _selected(name, self._entries[name], version)]
-        if entries[-1].model:
-            return entries[-1].model
-        if any(entry.state is State.LOADING for entry in entries):
+        entries = _selected(name, self._entries[name], version or self._pinned.get(name))
+        if able := [(number, entry) for number, entry in entries if entry.can_answer]:
+            return name, *able[-1]
+        if any(entry.state is State.LOADING for _, entry in entries):
             raise Unavailable(f"model {name!r} is still loading")
-        raise NotFound(f"model {name!r} is unavailable: {entries[-1].reason}")
+        raise NotFound(f"model {name!r} is unavailable: {entries[-1][1].reason}")
 
     async def lease(self, name: str, version: str | None) -> ServedModel:
-        """A model that stays open until its `release` is called."""
-        model = self.get(name, version)
+        """A model that stays open until its `release` is called. It is loaded if need be."""
+        if version is not None or (model := self._default.get(name)) is None:
+            name, number, entry = self.find(name, version)
+            model = entry.model or await asyncio.shield(self._on_demand(name, number))
         model.acquire()
         return model
+
+    def names(self) -> list[str]:
+        """The models that can answer."""
+        return [name for name in sorted(self._entries) if self.versions(name)]
+
+    def versions(self, name: str) -> list[int]:
+        return [number for _, number, entry in self.entries(name) if entry.can_answer]
 
     def entries(self, name: str | None = None) -> Iterator[tuple[str, int, Entry]]:
         for known in sorted(self._entries) if name is None else [name]:
@@ -94,7 +122,7 @@ class Repository:
     def has_failures(self) -> bool:
         """Whether a version failed to load, and no older one that was serving stands in for it."""
         return any(
-            entry.error and not entry.model and (entry.is_required or name not in self._default)
+            entry.error and not entry.model and (entry.is_required or not self.versions(name))
             for name, _, entry in self.entries()
         )
 
@@ -109,12 +137,11 @@ class Repository:
 
     async def start(self) -> None:
         """Give every model its turn. Raises `SetupError` if none loads and none can come later."""
-        found = self._first_found
         if self._scanner.must_fetch:
-            found = self._expect(await self._off_loop(self._scanner.fetch))
-        for name, files in found.items():
+            self._found = self._expect(await self._off_loop(self._scanner.fetch))
+        for name, files in self._found.items():
             await self._refresh(name, files)
-        if not self._default and not self._settings.watch:
+        if not self.names() and not self._settings.watch:
             raise SetupError("no model could be loaded")
         self.loaded = True
         if self._settings.watch:
@@ -167,16 +194,17 @@ class Repository:
 
     def _note_aliases(self, found: Files) -> None:
         """A model keeps the names that it was loaded with, whatever appears beside it."""
-        files = [*(files[0] for files in found.values()), *(m.file for m in self._default.values())]
+        files = [*(files[0] for files in found.values()), *(model.file for model in self.models())]
         self._aliases = {alias: file.name for file in files for alias in file.aliases}
 
     async def _scan(self) -> Files:
         """Look for files, and forget the names that have neither a file nor a model."""
         numbered = {name for name, entries in self._entries.items() if entries.keys() - {1}}
-        found = await asyncio.to_thread(self._scanner.scan, numbered)
-        for name in self._entries.keys() - found.keys() - self._default.keys():
-            if self.loaded and not self._locks[name].locked():
+        self._found = found = await asyncio.to_thread(self._scanner.scan, numbered)
+        for name in self._entries.keys() - found.keys():
+            if self.loaded and not self.models(name) and not self._locks[name].locked():
                 del self._entries[name], self._locks[name]
+                self._pinned.pop(name, None)
         self._note_aliases(found)
         return found
 
@@ -201,7 +229,7 @@ class Repository:
     def _is_off(self, name: str) -> bool:
         """Whether a model was unloaded by request, so that only a request may load it."""
         states = {entry.state for _, _, entry in self.entries(name)}
-        return State.UNLOADED in states and name not in self._default
+        return State.UNLOADED in states and not self.versions(name)
 
     async def _refresh(
         self, name: str, files: list[ModelFile], asked: list[int] | None = None
@@ -215,13 +243,14 @@ class Repository:
             for file in files:
                 entries.setdefault(file.version, Entry())
             try:
-                found = await self._off_loop(partial(_survey, files, self._settings))
+                found, pinned = await self._off_loop(partial(_survey, files, self._settings))
             except SetupError as error:
                 _log.error("%s failed to load: %s", name, error)
                 for file in files:
                     entries[file.version].fail(str(error))
                     entries[file.version].fingerprint = None
                 return str(error)
+            self._pin(name, pinned)
             actions = reconcile(found, entries)
             problems = []
             for file, fingerprint, is_wanted in found:
@@ -229,40 +258,135 @@ class Repository:
                 is_due = actions.get(file.version) is Action.LOAD
                 if is_due if asked is None else is_wanted and file.version in asked:
                     entry.fingerprint = fingerprint
-                    await self._load(file, entry)
+                    if self._settings.lazy and asked is None and not entry.model:
+                        await self._change(name, entry, partial(entry.empty, State.ON_DEMAND))
+                    else:
+                        await self._load(file, entry)
                     problems.append(entry.error)
+            self._pin(name, pinned)
             for version, action in reconcile(found, entries).items():
                 if action is not Action.LOAD:
                     entry = entries.pop(version) if action is Action.FORGET else entries[version]
                     await self._change(name, entry, partial(entry.empty, State.LEFT_OUT))
             return next(filter(None, problems), None)
 
+    def _pin(self, name: str, version: int | None) -> None:
+        """Send a model's traffic to its `default_version`, but never away from one that answers."""
+        able = self.versions(name)
+        if version is None:
+            self._pinned.pop(name, None)
+        elif version in able or not able:
+            self._pinned[name] = str(version)
+        else:
+            self._pinned.setdefault(name, str(able[-1]))
+        self._choose_default(name)
+
+    def _choose_default(self, name: str) -> None:
+        self._default.pop(name, None)
+        with suppress(ServiceError):
+            if model := self.find(name)[2].model:
+                self._default[name] = model
+
+    def _on_demand(self, name: str, version: int) -> asyncio.Task[ServedModel]:
+        """The one load that all who ask for a version meanwhile wait for."""
+
+        async def load() -> ServedModel:
+            try:
+                if name not in self._found:
+                    raise NotFound(f"model {name!r} is unavailable: its file is gone")
+                await self._refresh(name, self._found[name], [version])
+                if not (model := self.find(name, str(version))[2].model):
+                    raise Unavailable(f"model {name!r} finds no room within --max-model-memory")
+            finally:
+                del self._waking[name, version]
+            # Even if the next load unloads it, it stays open for those who waited.
+            model.acquire()
+            asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, model.release)
+            return model
+
+        if (name, version) not in self._waking:
+            self._waking[name, version] = asyncio.create_task(load())
+        return self._waking[name, version]
+
     async def _load(self, file: ModelFile, entry: Entry) -> None:
         started = time.monotonic()
-        if not entry.model:
+        if not entry.can_answer:
             entry.state = State.LOADING
-        build = partial(
-            self._loader.build, file, entry.fingerprint, entry.statistics, is_alone=not self.loaded
-        )
         try:
-            model = await self._off_loop(build)
+            config = await self._off_loop(partial(read_config, file, self._settings))
+            steps = [await self._signature(file.name, step) for step in config.steps]
+            build = partial(
+                self._loader.build, file, config, entry.fingerprint, entry.statistics, steps
+            )
+            async with self._room:
+                await self._make_room(entry, entry.last_size or expected_size(entry.fingerprint))
+                model = await self._off_loop(partial(build, is_alone=not self.loaded))
+                try:
+                    await self._make_room(entry, bytes_held([model]), is_measured=True)
+                except Exception:
+                    await self._close(model)
+                    raise
+        except Overloaded as error:
+            _log.warning("%s is not loaded: %s", file.name, error)
+            entry.state = entry.state if entry.model else State.ON_DEMAND
+            return
         except Exception as error:
             expected = isinstance(error, EngineError | SetupError | OSError)
             entry.fail(str(error) if expected else "an internal error; see the server's log")
             outcome = "failed to reload, and stays as it was" if entry.model else "failed to load"
             _log.error("%s %s: %s", file.name, outcome, error, exc_info=not expected)
             return
+        if entry.model and entry.model.sequences is not None and model.sequences is not None:
+            model.sequences.succeed(entry.model.sequences)
         seconds = time.monotonic() - started
         _log.info("%s version %d is ready (%.2f s)", file.name, file.version, seconds)
         await self._change(file.name, entry, partial(entry.fill, model))
+
+    async def _signature(self, pipeline: str, step: Step) -> Signature:
+        """What a step's model takes and gives. It is loaded first if it has not been."""
+        name = awaited = self._canonical(step.model)
+        while awaited != pipeline and awaited in self._awaits:
+            awaited = self._awaits[awaited]
+        if awaited == pipeline:
+            raise SetupError(f"its step {step.model!r} leads back to itself")
+        self._awaits[pipeline] = name
+        try:
+            if name in self._found and not self.versions(name) and not self._is_off(name):
+                await self._refresh(name, self._found[name])
+            model = await self.lease(name, step.version_name)
+        except (NotFound, Unavailable) as error:
+            raise SetupError(f"its step {step.model!r} cannot run: {error}") from None
+        finally:
+            del self._awaits[pipeline]
+        model.release()
+        return model.signature
+
+    async def _make_room(self, own: Entry, size: int, *, is_measured: bool = False) -> None:
+        """Unload other models until so many bytes fit. A guess that does not fit is no fault."""
+        if (limit := self._settings.max_model_memory) is None:
+            return
+        if is_measured and size > limit:
+            raise SetupError(f"it holds {size} bytes, and --max-model-memory is {limit}")
+        others = {e.model: e for _, _, e in self.entries() if e.model and e is not own}
+        if not is_measured:
+            await self._off_loop(partial(measure_all, list(others)))
+        while bytes_held(others) + size > limit:
+            if (model := next_to_unload(others)) is None:
+                if is_measured:
+                    raise Overloaded("the other models hold sequences, and cannot be unloaded")
+                return
+            if (entry := others.pop(model)).model is model:
+                entry.last_size = bytes_held([model])
+                entry.empty(State.ON_DEMAND)
+                self._choose_default(model.name)
+                _log.info("%s version %s is unloaded to make room", model.name, model.version)
+                await self._close(model)
 
     async def _change(self, name: str, entry: Entry, change: Callable[[], None]) -> None:
         """Fill or empty an entry, and close the model that it held once nobody leases that."""
         old = entry.model
         change()
-        self._default.pop(name, None)
-        if models := self.models(name):
-            self._default[name] = models[-1]
+        self._choose_default(name)
         if old and old.is_leased:
             self._closing.add(task := asyncio.create_task(self._close(old)))
             task.add_done_callback(self._closing.discard)
@@ -271,6 +395,8 @@ class Repository:
 
     async def _close(self, model: ServedModel) -> None:
         await model.wait_until_unleased()
+        if model.sequences is not None:
+            model.sequences.close()
         await self._off_loop(model.engine.close)
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
@@ -287,12 +413,17 @@ def _selected(name: str, versions: dict[int, T], version: str | None) -> list[tu
     return selected
 
 
-def _survey(files: list[ModelFile], settings: Settings) -> list[Found]:
-    wanted = read_config(files[-1], settings).wanted(files)
-    if not wanted:
+def _survey(files: list[ModelFile], settings: Settings) -> tuple[list[Found], int | None]:
+    """A model's files as they are now, and its `default_version`."""
+    config, listing = read_config(files[-1], settings), Listing()
+    if not (wanted := config.wanted(files)):
         raise SetupError("none of the versions that its configuration lists is there")
-    listing = Listing()
-    return [Found(file, listing.fingerprint(file), file in wanted) for file in files]
+    if config.default_version not in (None, *(file.version for file in wanted)):
+        raise SetupError(
+            f"its default_version, {config.default_version}, is not one that is served"
+        )
+    found = [Found(file, listing.fingerprint(file), file in wanted) for file in files]
+    return found, config.default_version
 
 
 def _fingerprints(found: Files) -> dict[str, Hashable]:

@@ -48,17 +48,15 @@ class Scanner:
             self._say_once(logging.INFO, "no model was given, so the demo is served")
         given = {source.name for source in self._sources}
         for name, (file, *_) in found.items():
-            if name not in given and name != plain_name(file.path):
+            if file.is_tritons:
+                self._say_once(
+                    logging.INFO, "config.pbtxt files are read; a TOML file wins over them"
+                )
+            elif name not in given and name != plain_name(file.path):
                 self._say_once(
                     logging.WARNING,
                     f"{file.path} is served as {name!r}, since its own name is taken; "
                     "NAME=PATH gives it another",
-                )
-            if any((folder / "config.pbtxt").exists() for folder in file.folders):
-                self._say_once(
-                    logging.WARNING,
-                    "config.pbtxt files are not read: signatures come from the models, "
-                    "and settings from model.toml",
                 )
         return found
 
