@@ -5,7 +5,7 @@ from tenserve_engine.ir.sizes import ceil_divide, round_up
 
 CACHED_ELEMENTS = 2**16
 """The part of a core's L2 cache that one operand's block may take."""
-DEPTH_BLOCK = 6144 // min(PANEL, 32)
+DEPTH_BLOCK = 6144 // PANEL
 """A panel of this depth takes most of the L1 cache."""
 _TASKS_PER_THREAD = 8
 _LEAST_TASK_COST = 150_000

@@ -22,6 +22,8 @@ CONVOLUTIONS = {
     "winograd-large-tiles": ((2, 32, 23, 18), (48, 32, 3, 3), SAME),
     "winograd-small-tiles": ((3, 48, 7, 5), (32, 48, 3, 3), SAME),
     "winograd-odd-pads": ((1, 32, 14, 13), (80, 32, 3, 3), {"pads": [0, 2, 3, 0]}),
+    "winograd-ragged-channels": ((2, 27, 12, 10), (25, 27, 3, 3), SAME),
+    "winograd-deep": ((1, 400, 9, 9), (88, 400, 3, 3), SAME),
     "winograd-wide-pads": ((1, 32, 14, 13), (80, 32, 3, 3), {"pads": [0, 2, 2, 0]}),
     "depthwise": ((2, 43, 11, 14), (43, 1, 3, 3), {"group": 43, **SAME}),
     "depthwise-strided": ((1, 32, 15, 21), (32, 1, 5, 5), {"group": 32, "strides": [2, 2], **SAME}),

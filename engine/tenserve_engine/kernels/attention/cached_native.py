@@ -192,7 +192,7 @@ def _summarize(
                 rows, min(PANEL, job.value_depth - column), score_rows, 0, 1, low, high - low,
                 page + column, job.value_depth, ahead + column * PAGE_TOKENS,
                 summaries + SUMMARY_HEADER + column, job.summary_stride, number - first,
-                nothing, nothing, nothing, -math.inf, math.inf,
+                nothing, nothing, -math.inf, math.inf,
             )  # fmt: skip
 
 

@@ -53,6 +53,9 @@ class WinogradJob(WindowJob):
     """A 3×3 convolution in square tiles. A point is one pixel of a tile's transformed patch."""
 
     channels: int
+    padded_channels: int
+    """The channels of a transformed pixel, rounded up to whole vectors."""
+    depth_block: int
     task_tiles: int
     task_panels: int
     patch_stride: int

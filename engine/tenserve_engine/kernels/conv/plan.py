@@ -3,7 +3,7 @@
 import numpy as np
 
 from tenserve_engine.decline import Decline
-from tenserve_engine.device.target import LANES
+from tenserve_engine.device.target import LANES, PANEL
 from tenserve_engine.ir import Array
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.kernels.conv.base import Convolution
@@ -33,7 +33,9 @@ def _suits_winograd(site: KernelSite, weight: Array) -> bool:
         and {*site["strides"], *site["dilations"]} <= {1}
         # A window must hold a pixel of the image, and a transform would spread infinite weights.
         and max(site["pads"], default=0) <= 2
-        and all(size >= _WINOGRAD_CHANNELS and size % LANES == 0 for size in weight.shape[:2])
+        and min(weight.shape[:2]) >= _WINOGRAD_CHANNELS
+        # The last panel must fill a vector.
+        and not 0 < len(weight) % PANEL < LANES
         and bool(np.isfinite(weight).all())
     )
 

@@ -6,14 +6,14 @@ from tenserve_engine.device.routine import POINTER, Region
 from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ir.dtypes import INT32
-from tenserve_engine.ir.sizes import ceil_divide
+from tenserve_engine.ir.sizes import ceil_divide, round_up
 from tenserve_engine.kernels.conv.base import Convolution, ConvolutionCall
 from tenserve_engine.kernels.conv.direct import direct_panels
 from tenserve_engine.kernels.conv.job import WINOGRAD, WinogradJob
 from tenserve_engine.kernels.conv.transforms import transforms
 from tenserve_engine.kernels.gemm.packing import packed
 from tenserve_engine.kernels.gemm.tiling import Sweep
-from tenserve_engine.kernels.partition import even_share
+from tenserve_engine.kernels.partition import DEPTH_BLOCK, even_share
 from tenserve_engine.kernels.registry import KernelSite
 
 _CACHE_LINE = 16
@@ -77,12 +77,15 @@ def _job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
     # Every range of panels transforms its tiles again, so there are only enough to share evenly.
     ranges = 1 if blocks % threads == 0 or blocks >= 4 * threads else min(panels, threads)
     task_panels = ceil_divide(panels, ranges)
+    padded = round_up(channels, LANES)
     # The extra line keeps a patch's points out of each other's cache sets.
-    patch_stride, sum_stride = (task_tiles * width + _CACHE_LINE for width in (channels, PANEL))
+    patch_stride, sum_stride = (task_tiles * width + _CACHE_LINE for width in (padded, PANEL))
     return WinogradJob(
         tasks=blocks * ceil_divide(panels, task_panels),
         cost=tiles * points * channels * sweep.out_channels,
         channels=channels,
+        padded_channels=padded,
+        depth_block=even_share(channels, DEPTH_BLOCK, 16),
         task_tiles=task_tiles,
         task_panels=task_panels,
         patch_stride=patch_stride,

@@ -67,7 +67,7 @@ def _recurrence(declared: Routine, gates: int, step: Callable[..., Any]) -> Call
                 multiply_floats(
                     rows, min(PANEL, width - column), table, 0, 1, 0, size,
                     panel, PANEL, panel, carried + column, width, 0,
-                    nothing, bias + direction * width + column, nothing, -math.inf, math.inf,
+                    bias + direction * width + column, nothing, -math.inf, math.inf,
                 )  # fmt: skip
             for row in range(rows):
                 result = out + time * job.directions * job.batch * size + states + row * size

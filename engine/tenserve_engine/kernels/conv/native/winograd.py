@@ -1,4 +1,4 @@
-"""3×3 convolution with up to four times fewer multiplications. Channels fill whole vectors.
+"""3×3 convolution with up to four times fewer multiplications.
 
 The transforms mix all pixels of a patch, so each output's rounding error follows the patch's
 largest pixel, even one outside its own window. A tile whose patch holds an outlier, an infinity
@@ -9,7 +9,7 @@ of those bounds each window's energy from below.
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
 
 import numpy as np
@@ -43,7 +43,6 @@ from tenserve_engine.ir import Array
 from tenserve_engine.kernels.conv.job import WINOGRAD, WinogradJob
 from tenserve_engine.kernels.conv.transforms import transforms
 from tenserve_engine.kernels.elementwise.native.formula import activate
-from tenserve_engine.kernels.gemm.native.product import multiply_plainly
 from tenserve_engine.kernels.gemm.native.tile import multiply_floats
 
 # A patch may average this many times its least central energy, 16 times in amplitude.
@@ -82,13 +81,18 @@ def _collect(matrix: Array, items: Sequence[Term]) -> list[Term]:
     ]
 
 
+def _whole_vectors(count: Term) -> Iterator[Span]:
+    """Emit the body of the caller's `for` over a run. The last vector overlaps the one before."""
+    with loop(0, count, LANES) as offset:
+        yield Span(at_most(offset, count - LANES))
+
+
 @traced
 def _least_energy(pixels: Term, down: Term, across: Term, channels: Term, gains: Term) -> Term:
     """The least energy of the four pixels at the corners of a rectangle in the table `pixels`."""
     corners = [pixels[offset] for offset in (term(0), across, down, down + across)]
     energies = [Variable(splat(0.0)) for _ in corners]
-    with loop(0, channels, LANES) as channel:
-        span = Span(channel)
+    for span in _whole_vectors(channels):
         for corner, energy in zip(corners, energies, strict=True):
             pixel = span.load(corner)
             energy.now = fma(pixel * pixel, span.load(gains), energy.now)
@@ -123,7 +127,7 @@ def convolve_directly(
             weights, final = panel + tap_y * 3 * job.channels * PANEL, tap_y == 2
             multiply_floats(
                 count, columns, pixels + (line + tap_y) * size, 1, 3, 0, job.channels,
-                weights, PANEL, weights, out + place, job.out_channels, tap_y, nothing,
+                weights, PANEL, weights, out + place, job.out_channels, tap_y,
                 bias if final else nothing,
                 offset_if_given(residual, place) if final else nothing,
                 job.low if final else -math.inf, job.high if final else math.inf,
@@ -140,8 +144,8 @@ def _winograd_routine(side: int) -> Callable[..., None]:
     ) -> Term:
         """Write the patch's points, and return its energy."""
         energy = Variable(splat(0.0))
-        with loop(0, channels, LANES) as channel:
-            span, cell = Span(channel), Span()
+        for span in _whole_vectors(channels):
+            cell = Span()
             squares = [Variable(splat(0.0)) for _ in range(2)]
             with loop(0, size) as across:
                 column = [span.load(pixels[across + y * size]) for y in range(size)]
@@ -170,8 +174,8 @@ def _winograd_routine(side: int) -> Callable[..., None]:
         out: Term,
     ) -> None:
         channels, width, low, high = term(job.out_channels), job.out_width, job.low, job.high
-        with loop(0, columns, LANES) as channel:
-            span, cell = Span(channel), Span()
+        for span in _whole_vectors(columns):
+            cell = Span()
             with loop(0, size) as across:
                 column = [span.load(sums + (across + y * size) * stride) for y in range(size)]
                 for y, item in enumerate(_collect(matrices.finish, column)):
@@ -221,7 +225,7 @@ def _winograd_routine(side: int) -> Callable[..., None]:
                     inside = 0 <= y < job.height and 0 <= at < job.width
                     pixel = image + y * job.line_stride + at * job.pixel_stride
                     pixels[(y - top) * size + at - left] = pixel if inside else zeros
-            table[tile] = patches + tile * job.channels
+            table[tile] = patches + tile * job.padded_channels
             energy = transform_patch(pixels, job.channels, gains, half, table[tile], patch_stride)
             y, more_lines = _central_pair(top, side, job.height)
             at, more = _central_pair(left, side, job.width)
@@ -231,15 +235,22 @@ def _winograd_routine(side: int) -> Callable[..., None]:
             is_even = energy <= min(least * size * size * _MOST_CONTRAST, _MOST_ENERGY)
             is_direct[tile] = not is_even
 
+        nothing = as_floats(0)
         start = task % ranges * job.task_panels * PANEL
         for column in range(start, min(start + job.task_panels * PANEL, job.out_channels), PANEL):
             columns = min(PANEL, job.out_channels - column)
             for point in range(size * size):
                 panel = panels + (column * size * size + point * PANEL) * job.channels
-                multiply_plainly(
-                    tiles, columns, table, point * patch_stride, job.channels,
-                    panel, PANEL, panel + PANEL * job.channels, sums + point * sum_stride, PANEL,
-                )  # fmt: skip
+                for offset in range(0, job.channels, max(job.depth_block, 1)):
+                    depth, block = (
+                        min(job.depth_block, job.channels - offset),
+                        panel + offset * PANEL,
+                    )
+                    multiply_floats(
+                        tiles, columns, table, 0, 1, point * patch_stride + offset, depth,
+                        block, PANEL, block + PANEL * depth, sums + point * sum_stride, PANEL,
+                        offset, nothing, nothing, -math.inf, math.inf,
+                    )  # fmt: skip
             for tile in range(tiles):
                 top, left = (first + tile) // across % down * side, (first + tile) % across * side
                 line = (first + tile) // (across * down) * job.out_height + top

@@ -11,40 +11,59 @@ from tenserve_engine.device.jit.pointers import (
     as_table,
     offset_if_given,
 )
+from tenserve_engine.device.jit.tracing import Term, Variable, loop, traced, where
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.elementwise.native.copies import fill, gather
 from tenserve_engine.kernels.elementwise.native.formula import activate
-from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob, WindowJob
+from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob
 from tenserve_engine.kernels.gemm.native.tile import (
     multiply_floats,
     stream_floats,
 )
 
 
-@inlined
+@traced
+def _locate_line(
+    line: Term,
+    width: Term,
+    start: Term,
+    step: Term,
+    pixel_stride: Term,
+    zeros: Term,
+    count: Term,
+    table: Term,
+) -> None:
+    """Fill in one tap for a run of output pixels on one line."""
+    at, pixel = Variable(start), Variable(line + start * pixel_stride)
+    with loop(0, count) as index:
+        table[index] = where((at.now >= 0) & (at.now < width), pixel.now, zeros)
+        at.now += step
+        pixel.now += step * pixel_stride
+
+
+@routine
 def locate_taps(
-    job: WindowJob, first: int, rows: int, x: Floats, zeros: Floats, table: Table
+    job: ProductJob, first: int, rows: int, x: Floats, zeros: Floats, table: Table
 ) -> None:
     """Fill `table[tap, row]` with where each output pixel's window meets the input."""
     out_x = first % job.out_width
     out_y = first // job.out_width % job.out_height
     image = x + first // (job.out_width * job.out_height) * job.image_stride
-    for row in range(rows):
-        slot = row
+    row = 0
+    while row < rows:
+        count, slot = min(job.out_width - out_x, rows - row), row
         for tap_y in range(job.kernel_height):
             y = out_y * job.step_y + tap_y * job.dilation_y - job.top
+            line, width = image + y * job.line_stride, job.width if 0 <= y < job.height else 0
             for tap_x in range(job.kernel_width):
-                at = out_x * job.step_x + tap_x * job.dilation_x - job.left
-                inside = 0 <= y < job.height and 0 <= at < job.width
-                table[slot] = (
-                    image + y * job.line_stride + at * job.pixel_stride if inside else zeros
+                start = out_x * job.step_x + tap_x * job.dilation_x - job.left
+                _locate_line(
+                    line, width, start, job.step_x, job.pixel_stride, zeros, count, table + slot
                 )
                 slot += rows
-        out_x += 1
-        if out_x == job.out_width:
-            out_x, out_y = 0, out_y + 1
-            if out_y == job.out_height:
-                out_y, image = 0, image + job.image_stride
+        row, out_x, out_y = row + count, 0, out_y + 1
+        if out_y == job.out_height:
+            out_y, image = 0, image + job.image_stride
 
 
 @implements(FLOAT_PRODUCT)
@@ -104,7 +123,6 @@ def multiply(
                     panel, PANEL,
                     panel + panel_size if final or index + 1 < last_panel else following,
                     out + corner + column, job.out_channels, resumes,
-                    nothing,
                     offset_if_given(bias, channel) if final else nothing,
                     offset_if_given(residual, corner + column) if final else nothing,
                     job.low if final else -math.inf, job.high if final else math.inf,
@@ -132,7 +150,7 @@ def multiply_plainly(
     nothing = as_floats(0)
     multiply_floats(
         rows, columns, table, 0, 1, offset, depth, panel, panel_stride, ahead,
-        out, out_stride, 0, nothing, nothing, nothing, -math.inf, math.inf,
+        out, out_stride, 0, nothing, nothing, -math.inf, math.inf,
     )  # fmt: skip
 
 

@@ -30,6 +30,39 @@ _UNROLL = 4
 _LINE = 16
 
 
+class _NextTile:
+    """Prefetches the output and the residual of the tile below the one being computed."""
+
+    def __init__(
+        self, height: int, vectors: int, steps: Term, out: Term, residual: Term, stride: Term
+    ) -> None:
+        self._out, self._residual, self._stride = out, residual, stride
+        self._lines = range(0, vectors * LANES, _LINE)
+        # A wide tile has more lines than can be in flight at once, so they go a row at a time.
+        self._is_gradual = PANEL > _LINE and height == TILE_ROWS
+        if self._is_gradual:
+            self._row, self._wait = Variable(height), Variable(0)
+            self._period = (steps + (height - 1)) / height
+        else:
+            for row in range(height, 2 * height):
+                prefetch(where(residual.given, residual, out), stride * row)
+
+    def advance(self, steps: int) -> None:
+        """Emit the prefetches that fall due in the next `steps` of the depth."""
+        if not self._is_gradual:
+            return
+        with when(self._wait.now < 1):
+            start = self._row.now * self._stride
+            for line in self._lines:
+                prefetch(self._out + start, line)
+            with when(self._residual.given):
+                for line in self._lines:
+                    prefetch(self._residual + start, line)
+            self._row.now += 1
+            self._wait.now += self._period
+        self._wait.now -= steps
+
+
 @traced
 def _tile(
     rows: Term,
@@ -53,11 +86,14 @@ def _tile(
 ) -> None:
     def accumulate(sums: list[list[Variable]]) -> None:
         weights, upcoming = Variable(panel), Variable(ahead)
+        next_tile = _NextTile(len(sums), len(sums[0]), taps * depth, out, residual, out_stride)
         with loop(0, taps) as tap:
             lines = [table[tap * table_stride + row] + offset for row in range(len(sums))]
             whole = depth & -_UNROLL
             for start, stop, count in (0, whole, _UNROLL), (whole, depth, 1):
                 with loop(start, stop, count) as index:
+                    if count > 1:
+                        next_tile.advance(count)
                     for step in range(count):
                         # Few rows are bound by memory and need a hint for every line.
                         if step == 0 or len(sums) < TILE_ROWS:
@@ -92,8 +128,6 @@ def _tile(
         last = (vectors - 1) * LANES
         for height in cases(rows, list(range(1, TILE_ROWS + 1))):
             sums = [[Variable(splat(0.0)) for _ in places] for _ in range(height)]
-            for row in range(height):
-                prefetch(where(residual.given, residual, out), out_stride * (row + height))
             with when(resumes > 0):
                 for row, row_sums in enumerate(sums):
                     for place, total in zip(places, row_sums, strict=True):
@@ -121,7 +155,6 @@ def multiply_floats(
     out: Floats,
     out_stride: int,
     resumes: int,
-    scales: Floats,
     bias: Floats,
     residual: Floats,
     low: float,
@@ -130,7 +163,7 @@ def multiply_floats(
     """Multiply rows by one panel, fetching the panel at `ahead` in the meantime.
 
     With `resumes`, sums start from `out`, which must be readable for a vector past its end.
-    `bias` and `residual` may be null, and `scales` is not read.
+    `bias` and `residual` may be null.
     """
     tiles = (rows + TILE_ROWS - 1) // TILE_ROWS
     share = (PANEL + tiles - 1) // tiles

@@ -161,7 +161,7 @@ def _block_routine(name: str) -> Callable[..., None]:
                     rows, columns, table, 0, 0 if streams else 1,
                     offset, min(blocks * job.block_size, job.depth - offset),
                     expanded, PANEL, following,
-                    out + place, job.columns, block + streams, nothing,
+                    out + place, job.columns, block + streams,
                     offset_if_given(bias, column) if final else nothing,
                     offset_if_given(residual, place) if final else nothing,
                     job.low if final else -math.inf, job.high if final else math.inf,
