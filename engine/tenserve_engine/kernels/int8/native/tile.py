@@ -111,18 +111,21 @@ def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
             places = [Span(vector * lanes, lanes) for vector in range(len(totals[0]))]
             step = Variable(weights + column)
 
-            def take_step(activations: Callable[[int, Span], list[Term]]) -> None:
+            def take_step(activations: Callable[[int], list[list[Term]]]) -> None:
+                """A row's activations are loaded just before their use, or registers run out."""
                 steps = [step.now + word * WIDTH for word in range(tile.words)]
                 multipliers = [_multiplier(tile.method, list(map(at.load, steps))) for at in places]
                 for line, row_totals in enumerate(totals):
-                    for at, multiply, total in zip(places, multipliers, row_totals, strict=True):
-                        total.now = multiply(total.now, activations(line, at))
+                    for x, add, total in zip(
+                        activations(line), multipliers, row_totals, strict=True
+                    ):
+                        total.now = add(total.now, x)
                 step.now += tile.words * WIDTH
 
             with loop(0, taps) as tap:
                 lines = [_as_words(table[tap * rows + row + i]) for i in range(len(totals))]
                 if is_channelwise:
-                    take_step(lambda line, at: [at.load(lines[line] + column)])
+                    take_step(lambda line: [[at.load(lines[line] + column)] for at in places])
                     return
                 with loop(first_word, first_word + words, tile.words) as word:
                     # Few rows are bound by memory, and need a hint for every line.
@@ -130,7 +133,7 @@ def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
                     for hint in range(0, width * tile.words, spacing):
                         prefetch(upcoming.now, hint)
                     upcoming.now += ahead_step * tile.words
-                    take_step(lambda line, _: _broadcast(lines[line] + word, tile))
+                    take_step(lambda line: [_broadcast(lines[line] + word, tile)] * len(places))
 
         def sum_tile(row: Term, column: Term, height: int, vectors: int) -> None:
             places = [Span(column + vector * lanes, lanes) for vector in range(vectors)]
@@ -196,7 +199,12 @@ def _block_function(tile: Tile, is_channelwise: bool) -> Callable[..., None]:
                 )  # fmt: skip
                 starts, starts_stride = sums, WIDTH
 
-    sum_block.__name__ = "_".join(map(str, ["sum", tile.method.name, *tile[1:], is_channelwise]))
+    name = (
+        tile.method.name.lower(),
+        *map(str, tile[1:]),
+        "channelwise" if is_channelwise else "full",
+    )
+    sum_block.__name__ = "_".join(name)
     return routine(sum_block)
 
 
