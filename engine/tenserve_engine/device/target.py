@@ -4,6 +4,7 @@ Machine code is keyed by instruction set, not by CPU model, so code compiled on 
 on every other with the same set. A process has one target, as numba does.
 """
 
+import ctypes
 import os
 import sys
 from collections.abc import Set
@@ -12,6 +13,7 @@ from dataclasses import dataclass
 from llvmlite import binding as llvm
 
 TRIPLE: str = llvm.get_process_triple()
+_AT_HWCAP, _HWCAP_ASIMDDP = 16, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -81,6 +83,9 @@ def _host_features() -> set[str]:
         return set()
     if sys.platform == "darwin" and TRIPLE.startswith("arm64"):
         return {"dotprod"}  # All Apple silicon has it, but LLVM does not always list it there.
+    if sys.platform == "linux" and TRIPLE.startswith("aarch64"):
+        # LLVM never lists dot products there, so ask the kernel.
+        return {"dotprod"} if ctypes.CDLL(None).getauxval(_AT_HWCAP) & _HWCAP_ASIMDDP else set()
     return {feature for feature, present in llvm.get_host_cpu_features().items() if present}
 
 
