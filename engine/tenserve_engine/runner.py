@@ -17,13 +17,16 @@ from tenserve_engine.compile.background import (
 )
 from tenserve_engine.compile.pipeline import (
     CompileOptions,
+    OptimizedGraph,
     compile_program,
-    prove_packing,
+    optimize_graph,
+    pack_graph,
+    plan_program,
     prune_program,
 )
 from tenserve_engine.decline import Decline
 from tenserve_engine.errors import InputError
-from tenserve_engine.ir import Node, Source, Value
+from tenserve_engine.ir import Expr, Node, Source, Value
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
 from tenserve_engine.runtime.program import Program, shapes_of
@@ -34,6 +37,7 @@ from tenserve_engine.signature.binding import Binding, bind_names, stand_ins
 from tenserve_engine.signature.catalog import Catalog
 from tenserve_engine.signature.names import Names
 from tenserve_engine.signature.packing import Packing
+from tenserve_engine.signature.shared_dims import shared_dims
 from tenserve_engine.storage.residency import Memory, memory_of
 
 _MOST_PROGRAMS = 8
@@ -85,33 +89,39 @@ class Runner:
         self._prune = lru_cache(_MOST_PRUNED_PROGRAMS)(prune_program)
         self._calls: dict[tuple[Any, ...], BoundCall] = {}
         self._lock = threading.Lock()
+        self._optimized: dict[ProgramKey, OptimizedGraph] = {}
+        """Graphs left by the packing proof. They hold unpacked weights, so any build drops them."""
         self._hurries = False
         self.background = BackgroundBuilds()
 
     def prepare(self, packed: bool, wait: bool) -> None:
         """Build the usual programs. Without `wait`, no later build waits for the compiler."""
         self._hurries = not wait
-        self.program(self.whole)
-        if packed and self.packing.packs:
-            self.program(self.packed)
+        keys = [self.whole, self.packed] if packed and self.packing.packs else [self.whole]
+        self._ensure(keys)
         if wait:
             self.background.wait()
 
     def program(self, key: ProgramKey) -> Program:
         """The program for a part of the graph, compiled now if it is not kept."""
-        if program := self._programs.get(key):
-            return program
-        with self._lock:
-            if key not in self._programs:
-                self._make_room()
-                build = self._build_without_waiting if self._hurries else self._build
-                self._programs[key] = build(key)
-            return self._programs[key]
+        return self._programs.get(key) or self._ensure([key])
 
     @cached_property
     def packing(self) -> Packing:
-        graph = self.source.graph.extract(self.whole.inputs, self.whole.outputs)
-        return prove_packing(graph, self.operators, self.options)
+        """The proof optimizes the graph, which the programs that follow need not do again."""
+        inputs, outputs, options = self.packed
+        if not any(isinstance(size, Expr) for value in inputs for size in value.shape or ()):
+            return Packing(False, "no input has a dimension of open size")
+        graph = self.source.graph.extract(inputs, outputs)
+        optimized, spare = optimize_graph(graph, self.operators, options), {}
+        suits_whole = options.optimize and optimized.shared_dims == shared_dims(inputs)
+        if suits_whole and not self._programs:
+            spare[self.whole] = optimized.copy()
+        packing = pack_graph(optimized, self.operators)
+        if packing.packs and not self._programs:
+            spare[self.packed] = optimized
+        self._optimized = spare
+        return packing
 
     def packed_program(self, outputs: tuple[str, ...]) -> Program:
         """The program that serves several requests at once, for some of the model's outputs."""
@@ -157,11 +167,25 @@ class Runner:
         held = memory_of(arrays + [x for program in programs for x in program.constants()])
         return held._replace(private=held.private + sum(p.plans.nbytes for p in programs))
 
+    def _ensure(self, keys: Sequence[ProgramKey]) -> Program:
+        """Build those of these programs that are not kept, and return the last."""
+        with self._lock:
+            for key in keys:
+                if key not in self._programs:
+                    self._make_room()
+                    build = self._build_without_waiting if self._hurries else self._build
+                    self._programs[key] = build(key)
+            self._optimized = {}
+            return self._programs[keys[-1]]
+
     def _build(self, key: ProgramKey, compiler: Compiler | None = None) -> Program:
+        options = replace(key.options, compiler=compiler)
+        if optimized := self._optimized.pop(key, None):
+            return plan_program(optimized, self.operators, options)
         graph = self.source.graph.extract(key.inputs, key.outputs)
         for twin, value in zip(graph.inputs, key.inputs, strict=True):
             twin.type = self.source.defaults.get(value) or value.type
-        return compile_program(graph, self.operators, replace(key.options, compiler=compiler))
+        return compile_program(graph, self.operators, options)
 
     def _build_without_waiting(self, key: ProgramKey) -> Program:
         """The program if its kernels are cached, or else a numpy one that it will replace."""

@@ -1,7 +1,9 @@
 """Preparation: a graph and options go in, and a program comes out."""
 
 import logging
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 
@@ -10,15 +12,15 @@ from tenserve_engine.analysis.shapes import free_input_dimensions, infer_shapes
 from tenserve_engine.compile.background import Compiler
 from tenserve_engine.compile.blocks import pruned
 from tenserve_engine.compile.planner import Planner
-from tenserve_engine.compile.workload import is_worth_compiling, most_serial_elements, weight_uses
+from tenserve_engine.compile.workload import Workload, weight_uses
 from tenserve_engine.decline import Decline
 from tenserve_engine.errors import OutOfMemory
-from tenserve_engine.ir import Expr, Graph, Node
+from tenserve_engine.ir import Graph, Node
 from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.kernels.contract import Kernel
 from tenserve_engine.ops import Registry
-from tenserve_engine.passes.packing import Extent, pack
+from tenserve_engine.passes.packing import pack
 from tenserve_engine.runtime.program import Program
 from tenserve_engine.signature.packing import Measure, Packing
 from tenserve_engine.signature.shared_dims import (
@@ -54,32 +56,78 @@ class CompileOptions:
     """Build the program that serves several requests at once, for a graph that packs."""
 
 
+@dataclass(eq=False, kw_only=True)
+class OptimizedGraph:
+    """A graph between the passes and the planner, and what the program must know of its source."""
+
+    graph: Graph
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    workload: Workload
+    shared_dims: tuple[SharedDim, ...]
+    assumptions: Assumptions
+
+    def __post_init__(self) -> None:
+        weakref.finalize(self, self.graph.unlink).atexit = False
+
+    def copy(self) -> "OptimizedGraph":
+        return replace(self, graph=self.graph.copy())
+
+
 def compile_program(graph: Graph, operators: Registry, options: CompileOptions) -> Program:
     """Optimize a graph, choose its kernels and pack their weights.
 
     The graph is used up, so that the program holds no weight twice: pass a copy.
     """
-    try:
-        return _compile(graph, operators, options)
-    except MemoryError:
-        raise OutOfMemory("there is not enough memory to prepare the model") from None
-    finally:
-        graph.unlink()
+    optimized = optimize_graph(graph, operators, options)
+    if options.packed:
+        pack_graph(optimized, operators)
+    return plan_program(optimized, operators, options)
 
 
-def prove_packing(graph: Graph, operators: Registry, options: CompileOptions) -> Packing:
-    """Whether a program of this graph can be `packed`. The graph is used up."""
-    if not any(isinstance(size, Expr) for value in graph.inputs for size in value.shape or ()):
-        return Packing(False, "no input has a dimension of open size")
+@contextmanager
+def _reporting_memory() -> Iterator[None]:
     try:
-        shared, assumptions = _optimize(graph, operators, replace(options, packed=True))
-        inputs, extent = graph.inputs, _pack(graph, operators)
+        yield
     except MemoryError:
         raise OutOfMemory("there is not enough memory to prepare the model") from None
-    finally:
-        graph.unlink()
+
+
+@_reporting_memory()
+def optimize_graph(graph: Graph, operators: Registry, options: CompileOptions) -> OptimizedGraph:
+    """The first stage: rewrite the graph in place, or only infer its types."""
+    shared = (likely_shared_dims if options.packed else shared_dims)(graph.inputs)
+    free_input_dimensions(graph)
+    if options.packed or (options.optimize and options.share_dims):
+        assume_equal(shared, graph.inputs)
+    may_assume = options.packed or (options.optimize and options.ordinary_sizes)
+    optimized = OptimizedGraph(
+        graph=graph,
+        input_names=tuple(value.name for value in graph.inputs),
+        output_names=tuple(value.name for value in graph.outputs),
+        workload=Workload.of(graph, operators),
+        shared_dims=shared,
+        assumptions=Assumptions(graph.inputs if may_assume else ()),
+    )
+    with optimized.assumptions.recording():
+        if options.optimize:
+            passes.optimize(graph, operators, options.cache)
+        else:
+            infer_shapes(graph, operators)
+    return optimized
+
+
+@_reporting_memory()
+def pack_graph(optimized: OptimizedGraph, operators: Registry) -> Packing:
+    """Rewrite a graph that was optimized as `packed` to serve several requests, if it can."""
+    graph, shared, assumptions = optimized.graph, optimized.shared_dims, optimized.assumptions
+    inputs = graph.inputs
+    extent = pack(graph, operators, partial(weight_uses, operators=operators))
     if isinstance(extent, Decline):
         return Packing(False, extent.reason)
+    # Its inputs are now lists, whose items `Packing` checks and whose sizes no plan sees.
+    optimized.shared_dims, optimized.assumptions = (), Assumptions()
+    optimized.workload = optimized.workload._replace(serial_elements=0)
 
     def accepts(shapes: Sequence[Ints]) -> bool:
         return all(dim.holds(shapes) for dim in shared) and assumptions.hold(shapes)
@@ -89,70 +137,43 @@ def prove_packing(graph: Graph, operators: Registry, options: CompileOptions) ->
     return Packing(True, reason, measure.token_axes, measure)
 
 
-def prune_program(program: Program, outputs: Sequence[str]) -> Program:
-    """A program that computes only these of the outputs. It is quick, and shares all weights."""
-    positions = [program.output_names.index(name) for name in outputs]
-    return replace(program, block=pruned(program.block, positions), output_names=tuple(outputs))
-
-
-def _compile(graph: Graph, operators: Registry, options: CompileOptions) -> Program:
-    input_names = tuple(value.name for value in graph.inputs)
-    output_names = tuple(value.name for value in graph.outputs)
-    serial_elements = most_serial_elements(graph, operators)
-    no_kernels = _why_no_kernels(graph, operators, options)
-    shared, assumptions = _optimize(graph, operators, options)
-    if options.packed:
-        # Its inputs are lists, whose items `Packing` has checked and whose sizes no plan sees.
-        shared, assumptions, serial_elements = (), Assumptions(), 0
-        _pack(graph, operators)
+@_reporting_memory()
+def plan_program(
+    optimized: OptimizedGraph, operators: Registry, options: CompileOptions
+) -> Program:
+    """The last stage, which uses the graph up: choose kernels, pack weights and number values."""
+    no_kernels = _why_no_kernels(optimized.workload, options)
     if no_kernels is None:
-        passes.lower(graph, operators)
-
+        passes.lower(optimized.graph, operators)
     planner = Planner(operators, options.cache, _selector(operators, options, no_kernels))
-    block = planner.plan(graph, with_prologue=options.optimize)
+    block = planner.plan(optimized.graph, with_prologue=options.optimize)
     return Program(
         block=block,
-        input_names=input_names,
-        output_names=output_names,
-        shared_dims=shared,
+        input_names=optimized.input_names,
+        output_names=optimized.output_names,
+        shared_dims=optimized.shared_dims,
         assumes_shared_dims=options.optimize and options.share_dims,
-        assumptions=assumptions,
+        assumptions=optimized.assumptions,
         threads=options.threads,
-        serial_elements=serial_elements,
+        serial_elements=optimized.workload.serial_elements,
         needs_blas=planner.needs_blas,
         operators=operators,
         cache=options.cache,
     )
 
 
-def _optimize(
-    graph: Graph, operators: Registry, options: CompileOptions
-) -> tuple[tuple[SharedDim, ...], Assumptions]:
-    """Rewrite the graph, or only infer its types. Returns what was assumed of its inputs."""
-    shared = (likely_shared_dims if options.packed else shared_dims)(graph.inputs)
-    free_input_dimensions(graph)
-    if options.packed or (options.optimize and options.share_dims):
-        assume_equal(shared, graph.inputs)
-    may_assume = options.packed or (options.optimize and options.ordinary_sizes)
-    assumptions = Assumptions(graph.inputs if may_assume else ())
-    with assumptions.recording():
-        if options.optimize:
-            passes.optimize(graph, operators, options.cache)
-        else:
-            infer_shapes(graph, operators)
-    return shared, assumptions
+def prune_program(program: Program, outputs: Sequence[str]) -> Program:
+    """A program that computes only these of the outputs. It is quick, and shares all weights."""
+    positions = [program.output_names.index(name) for name in outputs]
+    return replace(program, block=pruned(program.block, positions), output_names=tuple(outputs))
 
 
-def _pack(graph: Graph, operators: Registry) -> Extent | Decline:
-    return pack(graph, operators, partial(weight_uses, operators=operators))
-
-
-def _why_no_kernels(graph: Graph, operators: Registry, options: CompileOptions) -> Decline | None:
+def _why_no_kernels(workload: Workload, options: CompileOptions) -> Decline | None:
     if isinstance(options.kernels, Decline):
         return options.kernels
     if options.kernels is False:
         return Decline("kernels are turned off")
-    if options.kernels is None and not is_worth_compiling(graph, operators):
+    if options.kernels is None and not workload.is_worth_compiling:
         return Decline("the model is too small to gain from kernels")
     from tenserve_engine.device.device import default_device  # It loads LLVM.
     from tenserve_engine.device.linker import KernelsUnavailable

@@ -1,5 +1,7 @@
 """A measure of a graph's arithmetic that needs no input: the weights that it multiplies by."""
 
+from typing import NamedTuple
+
 from tenserve_engine.ir import Graph, Node
 from tenserve_engine.ops import Registry
 
@@ -11,15 +13,19 @@ _FEWEST_WEIGHTS = 2**10
 _SLIDING_REUSE = 32
 
 
-def is_worth_compiling(graph: Graph, operators: Registry) -> bool:
-    """Whether kernels would gain enough to repay the wait for the compiler."""
-    tree_nodes = sum(len(node.attributes.get("nodes_featureids", ())) for node in graph.all_nodes())
-    return _work(graph, operators) >= _WORTH_COMPILING or tree_nodes >= _TREE_NODES_WORTH_COMPILING
-
-
-def most_serial_elements(graph: Graph, operators: Registry) -> int:
+class Workload(NamedTuple):
+    is_worth_compiling: bool
+    """Kernels would gain enough to repay the wait for the compiler."""
+    serial_elements: int
     """The number of input elements up to which a run is too small for BLAS to use threads."""
-    return _SERIAL_WORK // max(_work(graph, operators), _FEWEST_WEIGHTS)
+
+    @classmethod
+    def of(cls, graph: Graph, operators: Registry) -> "Workload":
+        nodes = list(graph.all_nodes())
+        work = sum(weight_uses(node, operators) for node in nodes)
+        tree_nodes = sum(len(node.attributes.get("nodes_featureids", ())) for node in nodes)
+        is_worth_compiling = work >= _WORTH_COMPILING or tree_nodes >= _TREE_NODES_WORTH_COMPILING
+        return cls(is_worth_compiling, _SERIAL_WORK // max(work, _FEWEST_WEIGHTS))
 
 
 def weight_uses(node: Node, operators: Registry) -> int:
@@ -30,7 +36,3 @@ def weight_uses(node: Node, operators: Registry) -> int:
     weights = (value.constant for value in node.operands if value.constant is not None)
     reuse = _SLIDING_REUSE if operator.slides else 1
     return reuse * sum(weight.size for weight in weights if weight.ndim > 1)
-
-
-def _work(graph: Graph, operators: Registry) -> int:
-    return sum(weight_uses(node, operators) for node in graph.all_nodes())

@@ -90,6 +90,8 @@ class Node:
 
     @property
     def subgraphs(self) -> dict[str, Graph]:
+        if Graph not in map(type, self.attributes.values()):  # Asked of every node, many times.
+            return {}
         return {name: a for name, a in self.attributes.items() if isinstance(a, Graph)}
 
     def __repr__(self) -> str:
@@ -128,8 +130,9 @@ class Graph:
         """Its nodes and those of its subgraphs at any depth."""
         for node in self.nodes:
             yield node
-            for subgraph in node.subgraphs.values():
-                yield from subgraph.all_nodes()
+            for attribute in node.attributes.values():
+                if type(attribute) is Graph:
+                    yield from attribute.all_nodes()
 
     def arrays(self) -> Iterator[Array]:
         """Its constants and its nodes' tensor attributes, with those of its subgraphs."""
@@ -166,7 +169,8 @@ class Graph:
         return self._copy(inputs, outputs, self.nodes_needed_for(outputs, inputs))
 
     def _copy(self, inputs: Sequence[Value], outputs: Sequence[Value], nodes: list[Node]) -> Graph:
-        twins = {value: Value(value.name, value.type) for value in (*inputs, *self.captures)}
+        twins = {value: Value(value.name, value.type) for value in inputs}
+        twins |= {v: Value(v.name, v.type, elements=v.elements) for v in self.captures}
 
         def twin(value: Value) -> Value:
             return value if value.constant is not None and value not in twins else twins[value]
@@ -176,13 +180,14 @@ class Graph:
             copy = Node(
                 node.op_type,
                 [None if value is None else twin(value) for value in node.inputs],
-                [Value(value.name, value.type) for value in node.outputs],
+                [Value(value.name, value.type, elements=value.elements) for value in node.outputs],
                 node.attributes | {name: graph.copy() for name, graph in node.subgraphs.items()},
                 node.version,
                 node.domain,
                 node.name,
                 [twin(value) for value in node.captures],
                 node.origins or (node,),
+                node.declined_fusions,
             )
             copies.append(copy)
             for old, new in zip(node.outputs, copy.outputs, strict=True):

@@ -14,14 +14,16 @@ import numpy as np
 from tenserve_engine.errors import EngineError
 from tenserve_engine.ir import Array
 from tenserve_engine.storage.entries import PADDING, Draft, Entry
-from tenserve_engine.storage.mapping import Contents
+from tenserve_engine.storage.mapping import Contents, Mapping
+from tenserve_engine.storage.residency import owner_of
 from tenserve_engine.storage.snapshots import take_snapshot
-from tenserve_engine.storage.store import store_at
+from tenserve_engine.storage.store import Store, store_at
 from tenserve_engine.units import parse_size
 
 _DEFAULT_MAX_BYTES = "16GiB"
 _ALIGNMENT = 64
 _WORTH_A_FILE = 2**16
+_WORTH_REMEMBERING = 2**18
 _LARGEST_COPY = 2**20
 
 
@@ -52,7 +54,8 @@ class Cache:
         return [array for ref in self._in_use.valuerefs() if (array := ref()) is not None]
 
     def _array(self, recipe: str, sources: Sequence[Array], build: Callable[[], Array]) -> Array:
-        name = _name("array", _engine_hash(), recipe, *map(_fingerprint, sources))
+        fingerprints = (_fingerprint(source, self._store) for source in sources)
+        name = _name("array", _engine_hash(), recipe, *fingerprints)
         entry = self._store.get(name)
         if entry is None:
             built = np.asarray(build())
@@ -105,7 +108,7 @@ def _engine_hash() -> str:
     return digest.hexdigest()
 
 
-def _fingerprint(array: Array) -> tuple[object, ...]:
+def _fingerprint(array: Array, store: Store) -> tuple[object, ...]:
     """Equal only for equal arrays. It is a cryptographic hash because anyone may write a model."""
     if array.dtype.hasobject:
         return array.shape, array.ravel().tolist()
@@ -114,10 +117,25 @@ def _fingerprint(array: Array) -> tuple[object, ...]:
     if entry is not None:  # Its name vouches for its content, so nothing need be read.
         return *form, entry.name, array.ctypes.data - entry.address, array.strides
     axes = sorted(range(array.ndim), key=lambda axis: -abs(array.strides[axis]))
+    return *form, axes, _remembered_hash(array.transpose(axes), store)
+
+
+def _remembered_hash(array: Array, store: Store) -> str:
+    """A large weight's hash is kept by its place in its file, so a later load need not read it."""
+    owner = owner_of(array)
+    if array.nbytes < _WORTH_REMEMBERING or not isinstance(owner, Mapping) or not owner.stamp:
+        return _hash(array)
+    place = array.ctypes.data - owner.address, array.itemsize, array.shape, array.strides
+    name = _name("hash", owner.stamp, place)
+    digest: str = (store.get(name) or store.put(Draft(name, 0, list, _hash(array)))).facts
+    return digest
+
+
+def _hash(array: Array) -> str:
     digest = hashlib.sha256()
-    for chunk in _in_c_order(array.transpose(axes)):
+    for chunk in _in_c_order(array):
         digest.update(chunk)
-    return *form, axes, digest.hexdigest()
+    return digest.hexdigest()
 
 
 def _in_c_order(array: Array) -> Iterator[memoryview]:

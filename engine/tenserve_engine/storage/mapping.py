@@ -6,6 +6,7 @@ import hashlib
 import mmap
 import os
 import stat
+import time
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,18 +24,23 @@ _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_int64]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 _MAP_FAILED = ctypes.c_void_p(-1).value
+# File times may be this coarse, so a younger file can change again and keep its times.
+_SETTLING_NS = 2 * 10**9
 
 
 class Mapping:
     """A mapped file, as the base of the arrays that view it."""
 
-    def __init__(self, descriptor: int, size: int) -> None:
+    def __init__(self, descriptor: int, status: os.stat_result) -> None:
+        size = status.st_size
         address = _libc.mmap(None, size, mmap.PROT_READ, mmap.MAP_PRIVATE, descriptor, 0)
         if address == _MAP_FAILED:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         # Other threads may still be reading when the interpreter exits.
         weakref.finalize(self, _libc.munmap, address, size).atexit = False
-        self.size = size
+        self.address, self.size = address, size
+        self.stamp = stamp_of(status) if is_settled(status) else None
+        """Identifies the file's contents, unless it changed too lately for its times to show."""
         self.__array_interface__ = {
             "version": 3,
             "data": (address, True),
@@ -45,8 +51,20 @@ class Mapping:
 
 def map_bytes(file: BinaryIO) -> Array:
     """The whole of an open file, which may then be closed."""
-    size = os.fstat(file.fileno()).st_size
-    return np.asarray(Mapping(file.fileno(), size)) if size else np.frombuffer(b"", np.uint8)
+    status = os.fstat(file.fileno())
+    if not status.st_size:
+        return np.frombuffer(b"", np.uint8)
+    return np.asarray(Mapping(file.fileno(), status))
+
+
+def stamp_of(status: os.stat_result) -> str:
+    """A name for one state of one file."""
+    fields = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return "-".join(map(str, ("hash", *fields)))
+
+
+def is_settled(status: os.stat_result) -> bool:
+    return time.time_ns() - status.st_ctime_ns > _SETTLING_NS
 
 
 def open_regular(path: Path, flags: int = 0) -> BinaryIO:

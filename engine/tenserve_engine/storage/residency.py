@@ -21,7 +21,7 @@ class Memory(NamedTuple):
 
 def memory_of(arrays: Iterable[Array]) -> Memory:
     """Each underlying buffer counts once and whole, however many of the arrays view it."""
-    owners = {id(owner): owner for owner in map(_owner_of, arrays)}.values()
+    owners = {id(owner): owner for owner in map(owner_of, arrays)}.values()
     mapped = sum(owner.size for owner in owners if isinstance(owner, Mapping))
     private = sum(_size_of(owner) for owner in owners if not isinstance(owner, Mapping))
     return Memory(private, mapped)
@@ -33,7 +33,8 @@ def owned_bytes(array: Array) -> int:
     return owner.nbytes if owner.flags.owndata else 0
 
 
-def _owner_of(array: Array) -> Any:
+def owner_of(array: Array) -> Any:
+    """What holds an array's memory: a `Mapping`, another array, or some other buffer."""
     owner: Any = array
     while True:
         if isinstance(owner, memoryview):

@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -11,13 +10,11 @@ from xxhash import xxh3_128
 
 from tenserve_engine.errors import LoadError
 from tenserve_engine.storage.entries import Draft, Entry
-from tenserve_engine.storage.mapping import Contents, open_regular
+from tenserve_engine.storage.mapping import Contents, is_settled, open_regular, stamp_of
 from tenserve_engine.storage.store import Store
 
 _CHUNK_SIZE = 2**20
 _WORTH_REMEMBERING = 2**24
-# File times may be this coarse, so a younger file can change again and keep its times.
-_SETTLING_NS = 2 * 10**9
 
 
 def take_snapshot(path: Path, store: Store) -> Contents:
@@ -41,8 +38,8 @@ class _Original:
         self._name = name
         status = os.fstat(file.fileno())
         self.size = status.st_size
-        self.stamp = _stamp(status)
-        self.is_settled = time.time_ns() - status.st_ctime_ns > _SETTLING_NS
+        self.stamp = stamp_of(status)
+        self.is_settled = is_settled(status)
 
     def changed(self) -> LoadError:
         return LoadError(
@@ -56,7 +53,7 @@ class _Original:
             if len(chunk) != wanted:
                 raise self.changed()
             yield chunk
-        if _stamp(os.fstat(self._file.fileno())) != self.stamp:
+        if stamp_of(os.fstat(self._file.fileno())) != self.stamp:
             raise self.changed()
 
 
@@ -81,8 +78,3 @@ def _find_or_copy(original: _Original, store: Store) -> Entry:
 
 def _name(sha256: str) -> str:
     return f"snapshot-{sha256}"
-
-
-def _stamp(status: os.stat_result) -> str:
-    fields = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-    return "-".join(map(str, ("hash", *fields)))

@@ -10,6 +10,7 @@ import onnx
 import pytest
 
 from tenserve_engine import EngineError, InputError, RunOptions, load, runner
+from tenserve_engine.compile import pipeline
 from tests.support.arrays import normal
 from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime
 from tests.support.zoo import model_folder, read_cases
@@ -34,8 +35,9 @@ DENSE = parse(
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], runner.compile_program
-    monkeypatch.setattr(runner, "compile_program", lambda *a: calls.append(1) or build(*a))
+    calls, optimize = [], pipeline.optimize_graph
+    for module in pipeline, runner:
+        monkeypatch.setattr(module, "optimize_graph", lambda *a: calls.append(1) or optimize(*a))
     return calls
 
 
@@ -69,6 +71,19 @@ def test_looking_inside_never_evicts_the_ordinary_program(builds):
         model.run(feeds, outputs=[f"v{i}"])
         model.run(feeds)
     assert len(builds) == 19 + 1
+
+
+def test_the_packing_proof_and_both_programs_share_one_optimization(builds):
+    folder = model_folder("minilm-fp32")
+    path, feeds = folder / "model.onnx", read_cases(folder)["inputs"]
+    model, apart = load(path), load(path)
+    assert model.packing.packs
+    model.prepare(packed=True)
+    alone, (packed, _) = model.run(feeds), model.run_many([feeds, feeds])
+    assert len(builds) == 1
+    assert_same(alone, apart.run(feeds), rtol=0, atol=0)
+    assert_same(packed, apart.run_many([feeds, feeds])[0], rtol=0, atol=0)
+    assert list(model.nodes) == list(apart.nodes)
 
 
 def test_an_estimate_never_builds(builds):
@@ -146,6 +161,7 @@ def test_closing_unmaps_everything_without_a_collection(name, tmp_path):
     try:
         before = mapped_files()
         model = load(path)
+        assert model.packing.reason
         for _ in range(3):
             result = model.run(feeds, options=RunOptions(memory_limit=2**30))
         assert model.batching.reason and model.nodes[-1] and model.outputs

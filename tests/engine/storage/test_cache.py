@@ -13,6 +13,8 @@ import numpy as np
 import pytest
 
 from tenserve_engine import EngineError
+from tenserve_engine.storage import cache as cache_module
+from tenserve_engine.storage import mapping
 from tenserve_engine.storage.cache import Cache
 from tests.support.resources import folder_size, mappings_under, open_descriptors
 
@@ -280,3 +282,20 @@ def test_entries_that_are_not_trusted_are_reported_once(tmp_path, caplog):
     assert [Cache(tmp_path).blob(key, lambda: b"new") for key in "ab"] == [b"new"] * 2
     [warning] = caplog.messages
     assert "their group can write to them" in warning
+
+
+def test_a_mapped_weights_hash_is_remembered_until_its_file_changes(tmp_path, monkeypatch):
+    def halves(path):
+        whole = np.frombuffer(mapping.map_file(path).buffer, np.float32)
+        return [doubled(Cache(tmp_path), half)[0] for half in np.split(whole, 2)]
+
+    monkeypatch.setattr(mapping, "_SETTLING_NS", -(10**9))
+    path = tmp_path / "weights"
+    np.float32([1, 2]).repeat(2**17).tofile(path)
+    assert halves(path) == [2, 4]
+    with monkeypatch.context() as patch:
+        patch.setattr(cache_module, "_hash", never)
+        assert halves(path) == [2, 4]
+    np.float32([3, 2]).repeat(2**17).tofile(path)
+    os.utime(path, ns=(1, 1))
+    assert halves(path) == [6, 4]

@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 from tenserve_engine import LoadError, load
-from tenserve_engine.storage import snapshots
+from tenserve_engine.storage import mapping, snapshots
 from tenserve_engine.storage.cache import Cache
 from tests.support.protos import proto
 from tests.support.resources import folder_size, mappings_under, open_descriptors
@@ -55,7 +55,7 @@ def test_equal_files_share_one_copy(tmp_path):
 
 def test_a_hash_is_remembered_until_the_file_changes(tmp_path, monkeypatch):
     monkeypatch.setattr(snapshots, "_WORTH_REMEMBERING", 0)
-    monkeypatch.setattr(snapshots, "_SETTLING_NS", -(10**9))
+    monkeypatch.setattr(mapping, "_SETTLING_NS", -(10**9))
     path, cache = save(tmp_path, 1), Cache(tmp_path / "cache")
     cache.snapshot(path)
     with monkeypatch.context() as patch:

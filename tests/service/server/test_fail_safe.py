@@ -24,6 +24,17 @@ WITH_DEFAULT = parse(
     by=np.float32([2, 2, 2]),
 )
 PAIR = parse("g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { y = Add(a, b) }")
+CACHE = "float[batch, 2, past_length, kv_cache_dim]"
+DECODER = parse(
+    f"""g (float[1, 8, 32] x, {CACHE} past_key, {CACHE} past_value) => (float[1, 8, 32] y) {{
+        y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
+            x, x, x, past_key, past_value, last, total)
+    }}""",
+    domains={"com.microsoft": 1},
+    last=np.int32([7]),
+    total=np.int32(8),
+)
+TRACED = parse("g (float[batch, 4] x) => (float[1, 4] y) { y = Relu(x) }")
 CUSTOM = parse("g (float[n] x) => (float[n] y) { y = ours.Twice(x) }", domains={"ours": 1})
 
 
@@ -74,6 +85,8 @@ def folder(tmp_path_factory):
         put(folder / f"{name}.txt", labels)
     for name, model in {"picky": PICKY, "by": WITH_DEFAULT, "pair": PAIR, "twice": CUSTOM}.items():
         put(folder / f"{name}.onnx", model)
+    put(folder / "decoder.onnx", DECODER)
+    put(folder / "traced.onnx", TRACED)
     put(folder.with_name("ops.py"), b"CUSTOM_OPS = {'Twice': lambda x: x * 2}")
     return folder
 
@@ -142,6 +155,17 @@ def test_an_input_with_a_default_can_be_set(server):
     for rest, y in [({}, [2, 2, 2]), ({"by": [1, 2, 3]}, [1, 2, 3]), ({}, [2, 2, 2])]:
         assert predict(server, "by", ROW | rest).json() == {"outputs": {"y": [y]}}
     assert [each["name"] for each in server.http.get("/v2/models/by").json()["defaults"]] == ["by"]
+
+
+def test_the_example_of_a_decoder_with_an_empty_cache_is_accepted(server):
+    example = server.http.get("/v2/models/decoder/example").json()
+    assert example["inputs"]["past_key"] == [[[], []]]
+    answer = server.http.post("/v2/models/decoder/predict", json=example).json()
+    assert np.shape(answer["outputs"]["y"]) == (1, 8, 32)
+
+
+def test_metadata_does_not_repeat_a_shape_that_inference_contradicts(server):
+    assert server.http.get("/v2/models/traced").json()["outputs"][0]["shape"] == [-1, 4]
 
 
 def test_whole_numbers_may_be_written_as_fractions(server):
