@@ -56,7 +56,9 @@ class Layer:
         return {"y": np.maximum(x @ self.matrix + self.bias + feeds["r"], 0).astype(np.float32)}
 
 
-@pytest.fixture(params=[("pairs", 4), ("dots", 4), ("pairs", 2), ("dots", 8)], ids=str)
+@pytest.fixture(
+    params=[("pairs", 4), ("dots", 4), ("pairs", 2), ("dots", 8)], ids=lambda x: f"{x[0]}{x[1]}"
+)
 def bits(request, monkeypatch):
     """Each method runs on any CPU, with its instructions spelled out where they are lacking."""
     method, bits = request.param

@@ -57,8 +57,8 @@ _ROUNDING = 1.5 * 2**23
 _ROUNDING_BITS = 0x4B400000
 # The reciprocal of a smaller scale would overflow.
 _SMALLEST_RANGE = 1e-30
-# Enough independent sums to hide the latency of a dot product.
-_ROWS_AT_ONCE = 4
+# A dot product is slow to give its sum, so it needs more at once. More still would spill.
+_ROWS_AT_ONCE = {"pairs": 2, "dots": 4}
 _CACHE_LINE = 16
 _AHEAD = 512
 
@@ -156,8 +156,9 @@ def _product_routine(method: str, bits: int) -> Callable[..., None]:
         rows: Term, x: Term, lines: Term, scales: list[Term], zeros: list[Term], totals: Term
     ) -> None:
         """The weights stay in registers while all rows pass, and the totals in the L1 cache."""
-        weights, whole = _group_weights(_lines_at(lines, bits), bits), rows & -_ROWS_AT_ONCE
-        for start, stop, count in (0, whole, _ROWS_AT_ONCE), (whole, rows, 1):
+        weights, most = _group_weights(_lines_at(lines, bits), bits), _ROWS_AT_ONCE[method]
+        whole = rows & -most
+        for start, stop, count in (0, whole, most), (whole, rows, 1):
             with loop(start, stop, count) as first:
                 records = [x + (first + row) * GROUP_WORDS for row in range(count)]
                 for row, sums in enumerate(_group_sums(method, bits, weights, records)):
