@@ -1,4 +1,6 @@
+import gc
 from itertools import product
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -171,3 +173,19 @@ def test_a_model_that_does_not_pack_says_why_and_runs_one_by_one(reason, body):
     requests = [{"x": np.full((1, n, 4), n, "f")} for n in (3, 5)]
     assert model.packing.tokens(requests[0]) is None
     assert_same(model.run_many(requests), list(map(model.run, requests)), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("packs", [True, False])
+def test_closing_unmaps_the_file_without_a_collection(tmp_path, packs):
+    convolution = "g (float[b, 32, s] x) => (y) { y = Conv(x, w) }"
+    other = parse(convolution, w=np.ones((64, 32, 3), np.float32))
+    (path := tmp_path / "m.onnx").write_bytes(encoder(mask="relative") if packs else other)
+    gc.disable()
+    try:
+        model = load(path)
+        model.prepare(packed=True)
+        assert model.packing.packs == packs and str(path) in Path("/proc/self/maps").read_text()
+        model.close()
+        assert str(path) not in Path("/proc/self/maps").read_text()
+    finally:
+        gc.enable()

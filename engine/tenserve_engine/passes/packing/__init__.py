@@ -43,13 +43,19 @@ def pack(graph: Graph, operators: Registry, weights_of: Callable[[Node], int]) -
     alone = {step.node for step in steps if step.runs is Runs.BY_REQUEST}
     unshared = {node: count for node, count in weights.items() if node in alone}
     if 2 * sum(unshared.values()) > sum(weights.values()):
+        _discard({step.node for step in steps}.difference(graph.nodes))
         return Decline(_obstacle(graph, max(unshared, key=unshared.__getitem__), extent))
     packed = Assembly(graph, extent, tables).graph(steps)
-    # Nodes and values refer to each other, and would hold folded weights until collected.
-    for node in {*graph.nodes, *(step.node for step in steps)}.difference(packed.nodes):
-        node.inputs = []
+    _discard({*graph.nodes, *(step.node for step in steps)}.difference(packed.nodes))
     graph.inputs, graph.outputs, graph.nodes = packed.inputs, packed.outputs, packed.nodes
     return extent
+
+
+def _discard(nodes: set[Node]) -> None:
+    """Nodes and values refer to each other, and would hold weights until a collection."""
+    Graph([], [], list(nodes)).unlink()
+    for node in nodes:
+        node.inputs = []
 
 
 def _best_extent(weights: dict[Node, int]) -> Extent | None:
