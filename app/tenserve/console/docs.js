@@ -75,8 +75,11 @@ function entry(api, operation) {
 
 function openLinked() {
   const target = byId(location.hash.slice(1));
-  if (target instanceof HTMLDetailsElement) target.open = true;
   target?.scrollIntoView();
+  if (!target?.matches("details:not([open])")) return;
+  // Until the route has unfolded, the page may be too short to bring it to the top.
+  target.addEventListener("toggle", () => target.scrollIntoView(), { once: true });
+  target.open = true;
 }
 
 addEventListener("hashchange", openLinked);
