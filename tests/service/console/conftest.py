@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 
 import pytest
 from playwright.sync_api import expect
@@ -60,31 +59,35 @@ def server(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def browser():
+def tab():
+    """A module's tests share one, since a new tab costs more than most tests do."""
     if CHROMIUM is None and "CI" not in os.environ:
         pytest.skip("chromium is not on PATH")
     with chromium() as browser:
-        yield browser
+        tab = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
+        tab.set_default_timeout(PATIENCE * 1000)
+        yield tab
 
 
 @pytest.fixture
 def errors():
-    """What the browser logged, and any request to elsewhere. A test removes those it expects."""
+    """What the browser logged, such as a blocked request. A test removes those that it expects."""
     errors = []
     yield errors
     assert errors == []
 
 
 @pytest.fixture
-def page(browser, errors):
-    def block(route):
-        errors.append(f"a request to {route.request.url}")
-        route.abort()
-
-    page = browser.new_page(permissions=["clipboard-read", "clipboard-write"])
-    page.set_default_timeout(PATIENCE * 1000)
-    page.route(re.compile(r"^(?!(blob:)?http://127\.0\.0\.1:)"), block)
-    page.on("pageerror", lambda error: errors.append(error.message))
-    page.on("console", lambda message: errors.append(message.text))
-    yield page
-    page.close()
+def page(tab, errors):
+    listeners = {
+        "pageerror": lambda error: errors.append(error.message),
+        "console": lambda message: errors.append(message.text),
+    }
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    tab.set_viewport_size({"width": 1280, "height": 720})
+    yield tab
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    tab.evaluate("addEventListener('pagehide', () => sessionStorage.clear())")
+    tab.goto("about:blank")

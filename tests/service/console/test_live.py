@@ -186,5 +186,5 @@ def test_recovers_from_a_restart_and_from_wrong_keys(tmp_path, page, errors):
         link(page, "Run").click()
         button(page, "Run").click()
         expect(page.locator(".answer")).to_have_text("7")
-        page.close()
-    forgive(errors, "401", "503", "net::ERR_")
+        page.goto("about:blank")
+    forgive(errors, "401", "503", "ERR_CONNECTION", "ERR_EMPTY_RESPONSE", "ERR_CONTENT_LENGTH")
