@@ -8,27 +8,18 @@ import statistics
 from pathlib import Path
 from typing import NamedTuple
 
+import numpy as np
 from llvmlite.binding import get_host_cpu_name
 
 import tenserve_engine
 from benchmarks.engine.arithmetic import flops_of, peak_flops
+from benchmarks.engine.cases import HEADLINE, OTHERS, QUANTIZED, files_of
 from benchmarks.engine.chart import ratio_chart
 from benchmarks.engine.peers import onnxruntime_session, openvino_call
 from benchmarks.engine.timing import median_seconds
-from benchmarks.zoo.catalog import MODELS, model_folder, read_cases
 from tenserve_engine.device.target import TARGET
 
 HAS_DOT_PRODUCTS = any(map(TARGET.has, ("avx512vnni", "avxvnni", "dotprod")))
-HEADLINE = [
-    *("minilm-fp32", "minilm-fp32:s128", "minilm-fp32:b8s128", "minilm-int8:s128"),
-    *("resnet18", "resnet50", "mobilenetv2-random", "vit-base"),
-    *("whisper-tiny-encoder", "distilgpt2-kv:step"),
-]
-QUANTIZED = ["minilm-int8:s128", "minilm-q4:s128"]
-QUANTIZED += [name for name in MODELS if name.endswith(("-qdq", "-qoperator"))]
-OTHERS = [
-    name for name in MODELS if all(case.split(":")[0] != name for case in HEADLINE + QUANTIZED)
-]
 
 
 class Timing(NamedTuple):
@@ -41,9 +32,8 @@ class Timing(NamedTuple):
 
 
 def compare(case: str, threads: int, seconds: float, with_openvino: bool) -> Timing:
-    name, _, suffix = case.partition(":")
-    folder = model_folder(name) if name in MODELS else Path(name)
-    path, feed = folder / "model.onnx", read_cases(folder)[f"inputs{suffix and '-'}{suffix}"]
+    path, inputs = files_of(case)
+    feed = dict(np.load(inputs))
     model = tenserve_engine.load(path, threads=threads)
     session = onnxruntime_session(path, threads, exact=not HAS_DOT_PRODUCTS)
     calls = [lambda: model.run(feed), lambda: session.run(None, feed)]
