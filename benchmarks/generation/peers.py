@@ -38,7 +38,7 @@ def timed(greedy: Greedy, prompt: list[int], count: int) -> Timed:
 class Peer:
     """A peer's process. It holds its model, and is idle between calls."""
 
-    def __init__(self, name: str, python: str, model: Path, threads: int) -> None:
+    def __init__(self, name: str, python: str, model: Path | str, threads: int) -> None:
         command = [python, __file__, name, str(model), str(threads)]
         environment = os.environ | {"ORT_DISABLE_TELEMETRY": "1"}
         self._process = subprocess.Popen(

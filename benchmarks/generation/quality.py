@@ -1,19 +1,22 @@
 """Checks a decoder's answers on real text: python -m benchmarks.generation.quality FOLDER
 
 It compares the perplexity with ONNX Runtime's from the same file or, with --transformers, greedy
-tokens with those of the model that was exported.
+text, over HTTP, with that of the model that was exported.
 """
 
 import argparse
 import math
 import os
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
+import openai
 from tokenizers import Tokenizer
 
 import tenserve_engine
 from benchmarks.generation.peers import Peer
+from benchmarks.serving.processes import tenserve
 from tenserve_engine import GenerateOptions, Generator
 from tenserve_engine.formats import read_model
 from tenserve_engine.generation.ports import Ports, counted
@@ -52,6 +55,32 @@ def onnxruntime_logprobs(path: Path, passages: list[list[int]]) -> list[float]:
     return logprobs
 
 
+def same_text(
+    folder: Path, tokenizer: Tokenizer, texts: list[list[int]], python: str, name: str
+) -> bool:
+    """Whether the `openai` client gets transformers' greedy text, after prompts of each length."""
+    verdicts = []
+    with (
+        closing(Peer("transformers", python, name, tenserve_engine.available_threads())) as peer,
+        tenserve(folder) as server,
+        openai.OpenAI(base_url=f"{server.url}/v1", api_key="unused") as client,
+    ):
+        for ids, length in zip(texts, PROMPT_LENGTHS, strict=False):
+            prompt = tokenizer.decode(ids[:length])
+            reply = client.completions.create(
+                model=folder.resolve().name,
+                prompt=prompt,
+                max_tokens=NEW_TOKENS,
+                temperature=0,
+                extra_body={"ignore_eos": True},
+            )
+            expected = tokenizer.decode(peer(tokenizer.encode(prompt).ids, NEW_TOKENS).tokens)
+            verdicts.append(reply.choices[0].text == expected)
+            verdict = "equal" if verdicts[-1] else "DIFFER from"
+            print(f"After {length} tokens, {NEW_TOKENS} greedy ones {verdict} transformers'")
+    return all(verdicts)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path, help="an export, with model.onnx and tokenizer.json")
@@ -61,16 +90,9 @@ def main() -> None:
     tokenizer = Tokenizer.from_file(str(arguments.folder / "tokenizer.json"))
     texts = [tokenizer.encode(text.read_text()).ids for text in TEXTS]
     texts = [ids for ids in texts if len(ids) >= max(PROMPT_LENGTHS)]
-    model = tenserve_engine.load(path)
-
     if arguments.transformers:
-        peer = Peer("transformers", *arguments.transformers, tenserve_engine.available_threads())
-        for ids, length in zip(texts, PROMPT_LENGTHS, strict=False):
-            ours = list(model.generate(ids[:length], max_tokens=NEW_TOKENS))
-            verdict = "equal" if ours == peer(ids[:length], NEW_TOKENS).tokens else "DIFFER from"
-            print(f"After {length} tokens, {NEW_TOKENS} greedy ones {verdict} transformers'")
-        peer.close()
-        return
+        raise SystemExit(not same_text(arguments.folder, tokenizer, texts, *arguments.transformers))
+    model = tenserve_engine.load(path)
     passages, generator = [ids[:PASSAGE_TOKENS] for ids in texts[:PASSAGES]], model.generator()
     own = math.exp(-np.mean([our_logprobs(generator, ids) for ids in passages]))
     theirs = math.exp(-np.mean(onnxruntime_logprobs(path, passages)))

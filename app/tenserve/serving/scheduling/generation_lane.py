@@ -26,6 +26,7 @@ from tenserve_engine import (
 # A sequence sits steps out while this many of its tokens are unread.
 MAX_UNREAD_TOKENS = 32
 _ROOM_POLL_SECONDS = 0.05
+_PATIENCE_PER_TOKEN = 0.005
 
 
 class GenerationTicket(Ticket):
@@ -51,6 +52,11 @@ class GenerationTicket(Ticket):
         self.generation: Generation | None = None
         self.unread: list[Token] = []
         self.started = self.last_token_at = self.computed = 0.0
+
+    @property
+    def turn(self) -> tuple[int, float]:
+        """The order in which prompts are read. A short one passes a long one, but not for ever."""
+        return self.priority, self.arrived + len(self.prompt) * _PATIENCE_PER_TOKEN
 
 
 class GenerationLane(Lane):
@@ -99,7 +105,7 @@ class GenerationLane(Lane):
         return Demand(not_before=now + _ROOM_POLL_SECONDS) if self._waiting else None
 
     def take(self, start: Start[Any], now: float) -> "Step":
-        return Step(self, self._runnable())
+        return Step(self, dict(sorted(self._runnable().items(), key=lambda item: item[1].turn)))
 
     def finish(self, step: "Step") -> None:
         now, statistics = time.monotonic(), self._statistics
