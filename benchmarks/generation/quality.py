@@ -7,6 +7,7 @@ text, over HTTP, with that of the model that was exported.
 import argparse
 import math
 import os
+import warnings
 from contextlib import closing
 from pathlib import Path
 
@@ -60,6 +61,7 @@ def same_text(
 ) -> bool:
     """Whether the `openai` client gets transformers' greedy text, after prompts of each length."""
     verdicts = []
+    warnings.simplefilter("ignore", DeprecationWarning)  # The client calls this route old.
     with (
         closing(Peer("transformers", python, name, tenserve_engine.available_threads())) as peer,
         tenserve(folder) as server,

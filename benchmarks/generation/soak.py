@@ -65,7 +65,7 @@ def main() -> None:
         for turn in range(ROUNDS):
             numbers = range(turn * each, (turn + 1) * each)
             results = pool.map(partial(one_request, server, model), numbers)
-            if turn % 2:
+            if turn:
                 url = f"{server.url}/v2/repository/models/{model}/load"
                 httpx.post(url, trust_env=False, timeout=300).raise_for_status()
             outcomes.update(results)
@@ -78,7 +78,7 @@ def main() -> None:
     checks = {
         "only hang-ups and timeouts ended early": not any("failed" in kind for kind in outcomes),
         "the cache and the byte budget are empty": used == pending == 0,
-        "memory is flat from the first reload on": memory[-1] - memory[2] < MOST_GROWTH_MIB,
+        "memory is flat from the first reload on": memory[-1] - memory[1] < MOST_GROWTH_MIB,
     }
     for text, passed in checks.items():
         print("ok  " if passed else "FAIL", text)

@@ -80,7 +80,8 @@ class Generator:
         """Whether sequences share each pass and reuse prefixes. If not, they take turns."""
         self.reason = reason
         """One sentence that says why or why not."""
-        self._decoder = decoder
+        self._open_decoder: Decoder[Any] | None = decoder
+        self._closed = False
         self._pacer = Pacer()
         self._turn = threading.Lock()
         self._books = threading.Lock()
@@ -88,11 +89,17 @@ class Generator:
         self._live: set[Generation] = set()
 
     @property
+    def _decoder(self) -> Decoder[Any]:
+        if self._open_decoder is None:
+            raise EngineError("the generator is closed")
+        return self._open_decoder
+
+    @property
     def cache(self) -> CacheUse:
         """The bytes of the key/value cache: `used`, `reusable` and `capacity`."""
         with self._books:
             self._release_finished()
-            return self._decoder.cache
+            return self._open_decoder.cache if self._open_decoder else CacheUse(0, 0, 0)
 
     def add(
         self, prompt: Sequence[int] | Array, options: GenerateOptions | None = None
@@ -147,10 +154,20 @@ class Generator:
             finally:
                 self._books.release()
 
+    def close(self) -> None:
+        """End all generations, and let go of the cache and the weights once no step is running."""
+        with self._books:
+            self._closed = True
+            self._release_finished()
+
     def _release_finished(self) -> None:
+        for generation in self._live if self._closed else ():
+            generation.finished = True
         for generation in [g for g in self._live if g.finished and g not in self._in_step]:
             self._live.remove(generation)
             self._decoder.release(generation._state)
+        if self._closed and not self._in_step:
+            self._open_decoder = None
 
     def _limit(self, prompt: int, max_tokens: int | None) -> int:
         if not prompt:

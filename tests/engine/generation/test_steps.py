@@ -236,15 +236,19 @@ def test_abandoned_iterators_give_their_room_back(model):
     assert len({next(model.generate([5])) for _ in range(300)}) == 1
 
 
-def test_a_generator_outlives_its_model_and_needs_no_collector():
+def test_a_generator_outlives_its_model_and_closes_without_the_collector():
     model = load(Decoder("genai").model)
     generator = model.generator()
     model.close()
     assert len(alone(generator, [5], max_tokens=4)) == 4
     pool = weakref.ref(generator._decoder._cache.pool.base)
+    unfinished = generator.add([5])
     gc.disable()
     try:
-        del generator
+        generator.close()
         assert pool() is None
     finally:
         gc.enable()
+    assert unfinished.finished and generator.step([unfinished]) == {}
+    with pytest.raises(EngineError, match="the generator is closed"):
+        generator.add([5])

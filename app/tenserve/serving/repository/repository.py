@@ -397,6 +397,8 @@ class Repository:
         await model.wait_until_unleased()
         if model.sequences is not None:
             model.sequences.close()
+        if model.generations is not None:
+            await self._off_loop(model.generations.generator.close)
         await self._off_loop(model.engine.close)
 
     async def _off_loop(self, work: Callable[[], T]) -> T:
