@@ -74,6 +74,9 @@ def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
 
 
 def tenserve(*arguments: object) -> AbstractContextManager[Running]:
+    """A server whose cache is warm: with a cold one it would answer from numpy for a while."""
+    prepare = [sys.executable, "-m", "tenserve", "prepare", *map(str, arguments)]
+    subprocess.run(prepare, check=True, capture_output=True)
     return running([sys.executable, "-m", "tenserve", "serve", "--port", "PORT", *arguments])
 
 

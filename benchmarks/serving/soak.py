@@ -2,21 +2,26 @@
 
     python -m benchmarks.serving.soak [--reloads 100] [--cycles 200] [--models 100]
 
-It exits with 1 if a request is lost or mixes two models, or if anything grows with the cycles.
+It exits with 1 if a request is lost or mixes two models, if anything grows with the cycles, or if
+models that load on demand pass their budget.
 """
 
 import argparse
+import re
 import tempfile
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from pathlib import Path
 
+import httpx
 import numpy as np
 import onnx
 
 from benchmarks.serving.processes import Running, tenserve
+from benchmarks.zoo.catalog import model_folder, read_cases
 from tenserve import Client, InvalidRequest, ServiceError
 
 WIDTH = 1024
@@ -109,6 +114,64 @@ def many_models(folder: Path, count: int) -> dict[str, bool]:
     return {f"{right} of {count} models answer from one process, in {used}": right == count}
 
 
+def more_than_fit(folder: Path, count: int) -> dict[str, bool]:
+    """Models of 4 MiB each, mapped and packed, with room for a tenth of them."""
+    folder.mkdir()
+    for index in range(count):
+        (folder / f"m{index}.onnx").write_bytes(scaling_model(index, width=512))
+    row, budget = {"x": np.ones((1, 512), np.float32)}, count * 2**22 // 10
+    flags = "--lazy", "--max-model-memory", budget, "--cache-dir", folder.with_name("lazy-cache")
+
+    def keep_asking(seed: int) -> list[bool]:
+        indices = np.random.default_rng(seed).integers(count, size=count // 2)
+        return [(client.infer(f"m{index}", row)["a"] == index).all() for index in indices]
+
+    with (
+        tenserve(folder, *flags) as server,
+        Client(server.url, trust_env=False) as client,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        client.infer("m0", row)
+        idle, held, resident = server.resident_mib(), [], []
+        callers = [pool.submit(keep_asking, seed) for seed in range(8)]
+        while not all(caller.done() for caller in callers):
+            text = httpx.get(f"{server.url}/metrics", trust_env=False).text
+            sizes = re.findall(r"^tenserve_model_(?:private|mapped)_bytes\S+ (\S+)", text, re.M)
+            held.append(sum(map(float, sizes)))
+            resident.append(server.resident_mib())
+            time.sleep(1)
+        answers = [right for caller in callers for right in caller.result()]
+    most, grown, limit = max(held) / 2**20, max(resident) - idle, budget / 2**20
+    return {
+        f"{sum(answers)} of {len(answers)} random requests to {count} models are right": all(
+            answers
+        ),
+        f"they hold at most {most:.0f} of {limit:.0f} MiB; the process grew {grown:.0f}": most
+        <= limit,
+    }
+
+
+def warm_return() -> dict[str, bool]:
+    """Two copies of MiniLM, with room for one."""
+    folder = model_folder("minilm-fp32")
+    copies, inputs = (
+        [f"{name}={folder / 'model.onnx'}" for name in "ab"],
+        read_cases(folder)["inputs"],
+    )
+    with (
+        tenserve(*copies, "--lazy", "--max-model-memory", "200MB") as server,
+        Client(server.url, trust_env=False) as client,
+    ):
+        times = []
+        for name in "ab" * 5:
+            started = time.monotonic()
+            client.infer(name, inputs)
+            times.append(time.monotonic() - started)
+        loaded = sum(entry["state"] == "READY" for entry in client.index())
+    seconds = np.median(times[2:])
+    return {f"an unloaded MiniLM answers again in {seconds:.2f} s": loaded == 1 and seconds <= 0.5}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--reloads", type=int, default=100)
@@ -126,6 +189,7 @@ def main() -> None:
             file.write_bytes(scaling_model(1))
             checks |= load_and_unload(client, server, cache, options.cycles)
         checks |= many_models(Path(scratch, "many"), options.models)
+        checks |= more_than_fit(Path(scratch, "lazy"), 2 * options.models) | warm_return()
     for text, passed in checks.items():
         print("ok  " if passed else "FAIL", text)
     raise SystemExit(not all(checks.values()))

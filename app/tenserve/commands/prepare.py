@@ -15,5 +15,5 @@ def prepare(settings: Settings) -> None:
     everything = settings.model_copy(update={"watch": False, "lazy": False})
     repository = Repository(everything, waits_for_kernels=True)
     asyncio.run(repository.start())
-    if failed := sorted({name for name, _, entry in repository.entries() if entry.error}):
+    if failed := sorted({name for name, _, entry in repository.catalog.entries() if entry.error}):
         raise SetupError(f"these models failed to load: {', '.join(failed)}")

@@ -19,7 +19,7 @@ _IMAGES = ["image/jpeg", "image/png", "image/webp", "multipart/form-data"]
 
 
 async def _document(service: Service, _: Exchange) -> dict[str, Any]:
-    served = service.repository.models()
+    served = service.catalog.models()
     return await asyncio.to_thread(openapi.document, ROUTES, served, service.settings)
 
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tenserve.protocol.classification import class_labels
 from tenserve.protocol.tensors import as_tensor_spec
 from tenserve.serving.model import ServedModel
-from tenserve.serving.repository.catalog import Entry, State
 from tenserve.serving.repository.config import Step
+from tenserve.serving.repository.entries import Entry, State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
 from tenserve.tasks.loading import Description
@@ -221,10 +221,10 @@ def configuration_of(model: ServedModel) -> ModelConfiguration:
 
 def statistics_of_all(service: Service, name: str | None, version: str | None) -> Statistics:
     """The statistics of one version, of one model's versions, or of all that are ready."""
-    repository = service.repository
-    entries = list(repository.entries()) if name is None else [repository.find(name, version)]
+    catalog = service.catalog
+    entries = list(catalog.entries()) if name is None else [catalog.find(name, version)]
     if name is not None and version is None:
-        entries = list(repository.entries(entries[0][0]))
+        entries = list(catalog.entries(entries[0][0]))
     return {"model_stats": [_statistics(*each) for each in entries if each[2].can_answer]}
 
 

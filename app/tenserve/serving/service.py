@@ -44,6 +44,7 @@ class Service:
         self.access = Access(settings)
         self.budget = Budget(settings.max_pending_bytes)
         self.repository = Repository(settings)
+        self.catalog = self.repository.catalog
         self.refusals = Counter(dict.fromkeys(REASONS, 0))
         """The error replies of all routes, by reason."""
         self.started = False
@@ -89,7 +90,7 @@ class Service:
             raise _shutting_down()
         if not self.repository.loaded:
             raise Unavailable("the models are still loading")
-        if self.settings.strict_readiness and self.repository.has_failures():
+        if self.settings.strict_readiness and self.catalog.has_failures():
             raise Unavailable("a model has failed to load; the repository's index says why")
 
     def check_model_ready(self, name: str, version: str | None) -> None:
@@ -97,7 +98,7 @@ class Service:
         if self.stopping:
             raise _shutting_down()
         try:
-            self.repository.find(name, version)
+            self.catalog.find(name, version)
         except NotFound:
             # Anyone may ask this, and the reason may name files.
             raise NotFound(f"model {name!r:.200} is not served") from None

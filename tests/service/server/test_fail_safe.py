@@ -1,5 +1,7 @@
 """Mistakes in a deployment end in a refusal or a warning, never in a silent fault."""
 
+import ctypes
+import os
 import resource
 import shutil
 import subprocess
@@ -13,6 +15,7 @@ from tests.support.calls import connect, metric, pending, predict, read_reply
 from tests.support.oracle import parse
 from tests.support.server import PATIENCE, serving, wait_until
 from tests.support.small_models import FOREVER, scaling, write_models
+from tests.support.zoo import model_folder
 
 ROW = {"x": [[1, 1, 1]]}
 # Its made-up input, which is no multiple of seven, cannot be reshaped.
@@ -24,9 +27,11 @@ WITH_DEFAULT = parse(
     by=np.float32([2, 2, 2]),
 )
 PAIR = parse("g (float[n, 2] a, float[n, 2] b) => (float[n, 2] y) { y = Add(a, b) }")
-CACHE = "float[batch, 2, past_length, kv_cache_dim]"
+CUSTOM = parse("g (float[n] x) => (float[n] y) { y = ours.Twice(x) }", domains={"ours": 1})
+DECLARED = parse("g (float[n, 4] x) => (float[1, 4] y) { y = Relu(x) }")
+_CACHE = "float[batch, 2, past_length, kv_cache_dim]"
 DECODER = parse(
-    f"""g (float[1, 8, 32] x, {CACHE} past_key, {CACHE} past_value) => (float[1, 8, 32] y) {{
+    f"""g (float[1, 8, 32] x, {_CACHE} past_key, {_CACHE} past_value) => (y, keys, values) {{
         y, keys, values = com.microsoft.GroupQueryAttention<num_heads = 2, kv_num_heads = 2>(
             x, x, x, past_key, past_value, last, total)
     }}""",
@@ -34,8 +39,14 @@ DECODER = parse(
     last=np.int32([7]),
     total=np.int32(8),
 )
-TRACED = parse("g (float[batch, 4] x) => (float[1, 4] y) { y = Relu(x) }")
-CUSTOM = parse("g (float[n] x) => (float[n] y) { y = ours.Twice(x) }", domains={"ours": 1})
+OPERATORS = b"""
+def twice(x):
+    if len(x) == 13:
+        raise MemoryError
+    return x * 2
+
+CUSTOM_OPS = {"Twice": twice}
+"""
 
 
 def put(path, data):
@@ -85,15 +96,17 @@ def folder(tmp_path_factory):
         put(folder / f"{name}.txt", labels)
     for name, model in {"picky": PICKY, "by": WITH_DEFAULT, "pair": PAIR, "twice": CUSTOM}.items():
         put(folder / f"{name}.onnx", model)
+    put(folder / "declared.onnx", DECLARED)
     put(folder / "decoder.onnx", DECODER)
-    put(folder / "traced.onnx", TRACED)
-    put(folder.with_name("ops.py"), b"CUSTOM_OPS = {'Twice': lambda x: x * 2}")
+    put(folder.with_name("ops.py"), OPERATORS)
     return folder
 
 
 @pytest.fixture(scope="module")
 def server(folder):
-    with serving(folder, "--custom-ops", folder.with_name("ops.py")) as running:
+    with serving(
+        folder, "--custom-ops", folder.with_name("ops.py"), "--max-body-size", "1,024KB"
+    ) as running:
         yield running
         assert "Traceback" not in running.log
 
@@ -151,21 +164,31 @@ def test_custom_operators_come_from_the_flag(server):
     assert predict(server, "twice", {"x": [1, 2]}).json() == {"outputs": {"y": [2, 4]}}
 
 
-def test_an_input_with_a_default_can_be_set(server):
-    for rest, y in [({}, [2, 2, 2]), ({"by": [1, 2, 3]}, [1, 2, 3]), ({}, [2, 2, 2])]:
-        assert predict(server, "by", ROW | rest).json() == {"outputs": {"y": [y]}}
-    assert [each["name"] for each in server.http.get("/v2/models/by").json()["defaults"]] == ["by"]
+def test_a_host_that_is_out_of_memory_says_so_and_logs_it(server):
+    assert predict(server, "twice", {"x": [1] * 13}).status_code == 503
+    assert "twice ran out of memory" in server.log
 
 
-def test_the_example_of_a_decoder_with_an_empty_cache_is_accepted(server):
+def test_a_size_with_a_comma_is_read_whole(server):
+    statuses = [predict(server, "net", ROW, id="x" * size).status_code for size in (10**6, 2**20)]
+    assert statuses == [200, 413]
+
+
+def test_metadata_gives_the_shape_that_inference_does(server):
+    assert server.http.get("/v2/models/declared").json()["outputs"][0]["shape"] == [-1, 4]
+
+
+def test_the_example_of_a_decoder_with_an_empty_cache_runs(server):
     example = server.http.get("/v2/models/decoder/example").json()
     assert example["inputs"]["past_key"] == [[[], []]]
     answer = server.http.post("/v2/models/decoder/predict", json=example).json()
     assert np.shape(answer["outputs"]["y"]) == (1, 8, 32)
 
 
-def test_metadata_does_not_repeat_a_shape_that_inference_contradicts(server):
-    assert server.http.get("/v2/models/traced").json()["outputs"][0]["shape"] == [-1, 4]
+def test_an_input_with_a_default_can_be_set(server):
+    for rest, y in [({}, [2, 2, 2]), ({"by": [1, 2, 3]}, [1, 2, 3]), ({}, [2, 2, 2])]:
+        assert predict(server, "by", ROW | rest).json() == {"outputs": {"y": [y]}}
+    assert [each["name"] for each in server.http.get("/v2/models/by").json()["defaults"]] == ["by"]
 
 
 def test_whole_numbers_may_be_written_as_fractions(server):
@@ -275,3 +298,41 @@ def test_idle_connections_cannot_lock_a_probe_out(tmp_path, hard, sheds):
                     assert read_reply(probe)[0] == 200
         assert ("closing idle connections" in server.log) == sheds
         assert metric(server, "tenserve_requests_in_flight") == 1 and working
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it uses prctl")
+def test_a_host_that_denies_executable_memory_serves_from_numpy():
+    def deny():
+        set_mdwe, refuse_exec_gain = 65, 1
+        if ctypes.CDLL(None).prctl(set_mdwe, refuse_exec_gain, 0, 0, 0):
+            raise OSError
+
+    path = model_folder("magika") / "model.onnx"
+    assert command("prepare", path).returncode == 0
+    try:
+        with serving(path, before_exec=deny) as server:
+            example = server.http.get("/v2/models/magika/example").content
+            assert server.http.post("/v2/models/magika/predict", content=example).is_success
+            assert "the model runs in numpy" in server.log
+    except subprocess.SubprocessError:
+        pytest.skip("Linux has PR_SET_MDWE from version 6.3")
+
+
+def test_a_pods_volume_and_its_memory_high_are_honoured(tmp_path):
+    cache, file = tmp_path / "cache", tmp_path / "m.onnx"
+    put(file, scaling(1, padding=2**20))
+    assert command("prepare", file, "--cache-dir", cache).returncode == 0
+    # This is what Kubernetes does to a volume that has an fsGroup.
+    for path in cache, *cache.rglob("*"):
+        path.chmod(path.stat().st_mode | 0o660 | (0o2110 if path.is_dir() else 0))
+    entries = {path: path.stat().st_ino for path in cache.rglob("*") if path.stat().st_size > 2**20}
+
+    put(tmp_path / "cgroup" / "memory.high", b"%d" % 2**24)
+    redirect = f"from tenserve_engine import host; host._CGROUPS = host.Path('{tmp_path}/cgroup')"
+    put(tmp_path / "site" / "sitecustomize.py", redirect.encode())
+    search = os.pathsep.join([str(tmp_path / "site"), *filter(None, [os.getenv("PYTHONPATH")])])
+    with serving(file, "--cache-dir", cache, env={"PYTHONPATH": search}) as server:
+        refusal = predict(server, "m", {"x": [[1, 1, 1]] * 400_000})
+        assert f"--max-pending-bytes is {2**22}" in refusal.json()["error"]
+        assert "warning" not in server.log
+    assert entries and entries == {path: path.stat().st_ino for path in entries}

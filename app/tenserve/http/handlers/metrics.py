@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from tenserve.errors import REASONS
 from tenserve.http.exchange import Exchange, Reply
 from tenserve.serving.model import ServedModel
-from tenserve.serving.repository.catalog import Entry, State
+from tenserve.serving.repository.entries import Entry, State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Histogram
 
@@ -71,7 +71,7 @@ def _collect(service: Service) -> Iterable[Family]:
     """Every value at one moment. Labels come from the repository, never from a request."""
     entries = [
         ({"model": name, "version": str(number)}, entry)
-        for name, number, entry in service.repository.entries()
+        for name, number, entry in service.catalog.entries()
     ]
     for name, (meaning, histogram_of) in _HISTOGRAMS.items():
         samples = [s for labels, entry in entries for s in _buckets(labels, histogram_of(entry))]

@@ -46,13 +46,13 @@ class ExampleQuery(Struct):
 
 async def names(service: Service, _: Exchange) -> ModelNames:
     """The models that are ready."""
-    return {"models": service.repository.names()}
+    return {"models": service.catalog.names()}
 
 
 async def metadata(service: Service, exchange: Exchange) -> descriptions.ModelMetadata:
     """The signature, the batching verdict, and what the file says of itself."""
     async with service.lease(*exchange.model_address) as model:
-        versions = list(map(str, service.repository.versions(model.name)))
+        versions = list(map(str, service.catalog.versions(model.name)))
         return descriptions.metadata_of(model, versions)
 
 

@@ -110,7 +110,7 @@ async def classify(service: Service, exchange: Exchange) -> Reply:
 
 async def openai_models(service: Service, _: Exchange) -> openai.ModelList:
     """The models that are ready, as OpenAI's API lists them."""
-    return openai.ModelList([_card(service, name) for name in service.repository.names()])
+    return openai.ModelList([_card(service, name) for name in service.catalog.names()])
 
 
 async def openai_model(service: Service, exchange: Exchange) -> openai.ModelCard:
@@ -145,12 +145,12 @@ def classify_example(model: ServedModel) -> dict[str, Any] | None:
 
 
 def _card(service: Service, address: str) -> openai.ModelCard:
-    name, _, entry = service.repository.find(address)
+    name, _, entry = service.catalog.find(address)
     return openai.ModelCard(name, int(entry.model.loaded_at) if entry.model else 0)
 
 
 def _only_reranker(service: Service) -> str:
-    names = {model.name for model in filter(reranks, service.repository.models())}
+    names = {model.name for model in filter(reranks, service.catalog.models())}
     if len(names) != 1:
         raise InvalidRequest(f"model must be given, since {len(names)} rerankers are served")
     return names.pop()

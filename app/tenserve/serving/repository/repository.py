@@ -4,9 +4,8 @@ import asyncio
 import logging
 import time
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
 
@@ -14,24 +13,20 @@ from tenserve.errors import (
     InvalidRequest,
     NotFound,
     Overloaded,
-    ServiceError,
     SetupError,
     Unavailable,
 )
 from tenserve.serving.model import ServedModel
 from tenserve.serving.pipelines import Signature
-from tenserve.serving.repository.catalog import Action, Entry, Found, State, reconcile
+from tenserve.serving.repository.catalog import Catalog, selected
 from tenserve.serving.repository.config import Step, read_config
 from tenserve.serving.repository.discovery import Listing
+from tenserve.serving.repository.entries import Action, Entry, Found, State, reconcile
 from tenserve.serving.repository.loader import Loader
 from tenserve.serving.repository.naming import ModelFile
-from tenserve.serving.repository.residency import (
-    bytes_held,
-    expected_size,
-    measure_all,
-    next_to_unload,
-)
+from tenserve.serving.repository.residency import Residency
 from tenserve.serving.repository.scanner import Scanner
+from tenserve.serving.repository.watcher import watch
 from tenserve.settings import Settings
 from tenserve_engine import EngineError
 
@@ -45,7 +40,7 @@ _HANDOVER_SECONDS = 0.01
 
 
 class Repository:
-    """Every version that has been found. A name from a request is only ever a key, never a path."""
+    """Keeps the catalog in step with the files, and with what is asked of it."""
 
     def __init__(self, settings: Settings, *, waits_for_kernels: bool = False) -> None:
         """Raises `SetupError` if a path is missing or holds no model. It downloads nothing.
@@ -55,16 +50,11 @@ class Repository:
         self._settings = settings
         self._scanner = Scanner(settings)
         self._loader = Loader(settings, waits_for_kernels=waits_for_kernels)
-        self._entries: dict[str, dict[int, Entry]] = {}
-        self._aliases: dict[str, str] = {}
-        self._default: dict[str, ServedModel] = {}
-        """The version of each model that answers when none is named, if it is loaded."""
-        self._pinned: dict[str, str] = {}
-        """The `default_version` of each model that has one."""
+        self.catalog = Catalog()
         self._waking: dict[tuple[str, int], asyncio.Task[ServedModel]] = {}
         self._awaits: dict[str, str] = {}
         """For each pipeline that is loading, the model that it waits for."""
-        self._room = asyncio.Lock() if settings.max_model_memory else nullcontext()
+        self._residency = Residency(self.catalog, settings.max_model_memory, self._close)
         self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
         self._threads = ThreadPoolExecutor(_LOADER_THREADS, "tenserve-load")
         self._jobs: set[Future[Any]] = set()
@@ -82,55 +72,19 @@ class Repository:
         """Whether a thread is loading or downloading."""
         return bool(self._jobs)
 
-    def find(self, name: str, version: str | None = None) -> tuple[str, int, Entry]:
-        """The version that answers to an address, loaded or not. Raises if none can."""
-        name = self._canonical(name)
-        if name not in self._entries:
-            if self._scanner.must_fetch:
-                raise Unavailable("the models are still being downloaded")
-            raise NotFound(f"there is no model {name!r:.200}")
-        entries = _selected(name, self._entries[name], version or self._pinned.get(name))
-        if able := [(number, entry) for number, entry in entries if entry.can_answer]:
-            return name, *able[-1]
-        if any(entry.state is State.LOADING for _, entry in entries):
-            raise Unavailable(f"model {name!r} is still loading")
-        raise NotFound(f"model {name!r} is unavailable: {entries[-1][1].reason}")
-
     async def lease(self, name: str, version: str | None) -> ServedModel:
         """A model that stays open until its `release` is called. It is loaded if need be."""
-        if version is not None or (model := self._default.get(name)) is None:
-            name, number, entry = self.find(name, version)
+        if version is not None or (model := self.catalog.defaults.get(name)) is None:
+            name, number, entry = self.catalog.find(name, version)
             model = entry.model or await asyncio.shield(self._on_demand(name, number))
         model.acquire()
         return model
-
-    def names(self) -> list[str]:
-        """The models that can answer."""
-        return [name for name in sorted(self._entries) if self.versions(name)]
-
-    def versions(self, name: str) -> list[int]:
-        return [number for _, number, entry in self.entries(name) if entry.can_answer]
-
-    def entries(self, name: str | None = None) -> Iterator[tuple[str, int, Entry]]:
-        for known in sorted(self._entries) if name is None else [name]:
-            for number, entry in sorted(self._entries.get(known, {}).items()):
-                yield known, number, entry
-
-    def models(self, name: str | None = None) -> list[ServedModel]:
-        return [entry.model for _, _, entry in self.entries(name) if entry.model]
-
-    def has_failures(self) -> bool:
-        """Whether a version failed to load, and no older one that was serving stands in for it."""
-        return any(
-            entry.error and not entry.model and (entry.is_required or not self.versions(name))
-            for name, _, entry in self.entries()
-        )
 
     async def index(self) -> list[tuple[str, int, Entry]]:
         """All that is served, and all that the sources hold at this moment."""
         found = await self._scan()
         listed = {(f.name, f.version): Entry() for files in found.values() for f in files}
-        for name, number, entry in self.entries():
+        for name, number, entry in self.catalog.entries():
             if entry.model or (name, number) in listed:
                 listed[name, number] = entry
         return [(name, number, listed[name, number]) for name, number in sorted(listed)]
@@ -141,33 +95,35 @@ class Repository:
             self._found = self._expect(await self._off_loop(self._scanner.fetch))
         for name, files in self._found.items():
             await self._refresh(name, files)
-        if not self.names() and not self._settings.watch:
+        if not self.catalog.names() and not self._settings.watch:
             raise SetupError("no model could be loaded")
         self.loaded = True
         if self._settings.watch:
-            self._watcher = asyncio.create_task(self._watch())
+            self._watcher = asyncio.create_task(
+                watch(self._scan, self._on_change, self._settings.watch_interval)
+            )
 
     async def load(self, name: str, version: str | None = None) -> None:
         """Load or reload a model, or one version. If that fails, what was serving goes on."""
         found = await self._scan()
-        name = name if name in found else self._canonical(name)
+        name = name if name in found else self.catalog.canonical(name)
         if name not in found:
             raise NotFound(f"the repository has no file for model {name!r:.200}")
         files = {file.version: file for file in found[name]}
-        asked = [number for number, _ in _selected(name, files, version)]
+        asked = [number for number, _ in selected(name, files, version)]
         if problem := await self._refresh(name, found[name], asked):
             raise InvalidRequest(f"model {name!r} failed to load: {problem}")
 
     async def unload(self, name: str, version: str | None = None) -> None:
         found = await self._scan()
-        name = name if name in found else self._canonical(name)
-        if name not in self._entries and name not in found:
+        name = name if name in found else self.catalog.canonical(name)
+        if name not in self.catalog.by_name and name not in found:
             raise NotFound(f"there is no model {name!r:.200}")
         async with self._locks[name]:
-            entries = self._entries.setdefault(name, {})
+            entries = self.catalog.by_name.setdefault(name, {})
             for file in found.get(name, ()):
                 entries.setdefault(file.version, Entry())
-            for number, entry in _selected(name, entries, version):
+            for number, entry in selected(name, entries, version):
                 await self._change(name, entry, partial(entry.empty, State.UNLOADED))
                 _log.info("%s version %d is unloaded", name, number)
 
@@ -180,56 +136,36 @@ class Repository:
             task.cancel()
         self._threads.shutdown(wait=False, cancel_futures=True)
 
-    def _canonical(self, name: str) -> str:
-        return name if name in self._entries else self._aliases.get(name, name)
-
     def _expect(self, found: Files) -> Files:
         """Mark the models that are there at the start as loading."""
         for name, files in found.items():
-            entries = self._entries.setdefault(name, {})
+            entries = self.catalog.by_name.setdefault(name, {})
             for file in files:
                 entries.setdefault(file.version, Entry(State.LOADING, is_required=True))
-        self._note_aliases(found)
+        self.catalog.note_aliases(found)
+        self.catalog.is_incomplete = self._scanner.must_fetch
         return found
-
-    def _note_aliases(self, found: Files) -> None:
-        """A model keeps the names that it was loaded with, whatever appears beside it."""
-        files = [*(files[0] for files in found.values()), *(model.file for model in self.models())]
-        self._aliases = {alias: file.name for file in files for alias in file.aliases}
 
     async def _scan(self) -> Files:
         """Look for files, and forget the names that have neither a file nor a model."""
-        numbered = {name for name, entries in self._entries.items() if entries.keys() - {1}}
+        numbered = {name for name, entries in self.catalog.by_name.items() if entries.keys() - {1}}
         self._found = found = await asyncio.to_thread(self._scanner.scan, numbered)
-        for name in self._entries.keys() - found.keys():
-            if self.loaded and not self.models(name) and not self._locks[name].locked():
-                del self._entries[name], self._locks[name]
-                self._pinned.pop(name, None)
-        self._note_aliases(found)
+        for name in self.catalog.by_name.keys() - found.keys():
+            if self.loaded and not self.catalog.models(name) and not self._locks[name].locked():
+                del self._locks[name]
+                self.catalog.forget(name)
+        self.catalog.note_aliases(found)
         return found
 
-    async def _watch(self) -> None:
-        """Load what has appeared or changed, once it has stayed the same between two looks."""
-        before: dict[str, Hashable] = {}
-        acted_on: dict[str, Hashable] = {}
-        while True:
-            await asyncio.sleep(self._settings.watch_interval)
-            try:
-                found = await self._scan()
-                now = await asyncio.to_thread(_fingerprints, found)
-                acted_on = {name: marks for name, marks in acted_on.items() if name in now}
-                for name, marks in now.items():
-                    if marks == before.get(name) != acted_on.get(name) and not self._is_off(name):
-                        await self._refresh(name, found[name])
-                        acted_on[name] = marks
-                before = now
-            except Exception as error:
-                _log.error("cannot look for models: %s", error, exc_info=error)
-
-    def _is_off(self, name: str) -> bool:
-        """Whether a model was unloaded by request, so that only a request may load it."""
-        states = {entry.state for _, _, entry in self.entries(name)}
-        return State.UNLOADED in states and not self.versions(name)
+    async def _on_change(self, name: str, files: list[ModelFile]) -> None:
+        if self.catalog.is_off(name):
+            return
+        await self._refresh(name, files)
+        # A pipeline that failed for want of this model gets another try.
+        for pipeline, _, entry in list(self.catalog.entries()):
+            if name in entry.steps and entry.error and pipeline in self._found:
+                entry.fingerprint = None
+                await self._refresh(pipeline, self._found[pipeline])
 
     async def _refresh(
         self, name: str, files: list[ModelFile], asked: list[int] | None = None
@@ -239,7 +175,7 @@ class Repository:
         If some versions are `asked` for, only those are loaded, whether or not they have changed.
         """
         async with self._locks[name]:
-            entries = self._entries.setdefault(name, {})
+            entries = self.catalog.by_name.setdefault(name, {})
             for file in files:
                 entries.setdefault(file.version, Entry())
             try:
@@ -250,7 +186,7 @@ class Repository:
                     entries[file.version].fail(str(error))
                     entries[file.version].fingerprint = None
                 return str(error)
-            self._pin(name, pinned)
+            self.catalog.pin(name, pinned)
             actions = reconcile(found, entries)
             problems = []
             for file, fingerprint, is_wanted in found:
@@ -263,29 +199,12 @@ class Repository:
                     else:
                         await self._load(file, entry)
                     problems.append(entry.error)
-            self._pin(name, pinned)
+            self.catalog.pin(name, pinned)
             for version, action in reconcile(found, entries).items():
                 if action is not Action.LOAD:
                     entry = entries.pop(version) if action is Action.FORGET else entries[version]
                     await self._change(name, entry, partial(entry.empty, State.LEFT_OUT))
             return next(filter(None, problems), None)
-
-    def _pin(self, name: str, version: int | None) -> None:
-        """Send a model's traffic to its `default_version`, but never away from one that answers."""
-        able = self.versions(name)
-        if version is None:
-            self._pinned.pop(name, None)
-        elif version in able or not able:
-            self._pinned[name] = str(version)
-        else:
-            self._pinned.setdefault(name, str(able[-1]))
-        self._choose_default(name)
-
-    def _choose_default(self, name: str) -> None:
-        self._default.pop(name, None)
-        with suppress(ServiceError):
-            if model := self.find(name)[2].model:
-                self._default[name] = model
 
     def _on_demand(self, name: str, version: int) -> asyncio.Task[ServedModel]:
         """The one load that all who ask for a version meanwhile wait for."""
@@ -295,7 +214,7 @@ class Repository:
                 if name not in self._found:
                     raise NotFound(f"model {name!r} is unavailable: its file is gone")
                 await self._refresh(name, self._found[name], [version])
-                if not (model := self.find(name, str(version))[2].model):
+                if not (model := self.catalog.find(name, str(version))[2].model):
                     raise Unavailable(f"model {name!r} finds no room within --max-model-memory")
             finally:
                 del self._waking[name, version]
@@ -314,18 +233,18 @@ class Repository:
             entry.state = State.LOADING
         try:
             config = await self._off_loop(partial(read_config, file, self._settings))
+            entry.steps = {self.catalog.canonical(step.model) for step in config.steps}
             steps = [await self._signature(file.name, step) for step in config.steps]
             build = partial(
-                self._loader.build, file, config, entry.fingerprint, entry.statistics, steps
+                self._loader.build,
+                file,
+                config,
+                entry.fingerprint,
+                entry.statistics,
+                steps,
+                is_alone=not self.loaded,
             )
-            async with self._room:
-                await self._make_room(entry, entry.last_size or expected_size(entry.fingerprint))
-                model = await self._off_loop(partial(build, is_alone=not self.loaded))
-                try:
-                    await self._make_room(entry, bytes_held([model]), is_measured=True)
-                except Exception:
-                    await self._close(model)
-                    raise
+            model = await self._residency.admit(entry, partial(self._off_loop, build))
         except Overloaded as error:
             _log.warning("%s is not loaded: %s", file.name, error)
             entry.state = entry.state if entry.model else State.ON_DEMAND
@@ -344,14 +263,18 @@ class Repository:
 
     async def _signature(self, pipeline: str, step: Step) -> Signature:
         """What a step's model takes and gives. It is loaded first if it has not been."""
-        name = awaited = self._canonical(step.model)
+        name = awaited = self.catalog.canonical(step.model)
         while awaited != pipeline and awaited in self._awaits:
             awaited = self._awaits[awaited]
         if awaited == pipeline:
             raise SetupError(f"its step {step.model!r} leads back to itself")
         self._awaits[pipeline] = name
         try:
-            if name in self._found and not self.versions(name) and not self._is_off(name):
+            if (
+                name in self._found
+                and not self.catalog.versions(name)
+                and not self.catalog.is_off(name)
+            ):
                 await self._refresh(name, self._found[name])
             model = await self.lease(name, step.version_name)
         except (NotFound, Unavailable) as error:
@@ -361,32 +284,11 @@ class Repository:
         model.release()
         return model.signature
 
-    async def _make_room(self, own: Entry, size: int, *, is_measured: bool = False) -> None:
-        """Unload other models until so many bytes fit. A guess that does not fit is no fault."""
-        if (limit := self._settings.max_model_memory) is None:
-            return
-        if is_measured and size > limit:
-            raise SetupError(f"it holds {size} bytes, and --max-model-memory is {limit}")
-        others = {e.model: e for _, _, e in self.entries() if e.model and e is not own}
-        if not is_measured:
-            await self._off_loop(partial(measure_all, list(others)))
-        while bytes_held(others) + size > limit:
-            if (model := next_to_unload(others)) is None:
-                if is_measured:
-                    raise Overloaded("the other models hold sequences, and cannot be unloaded")
-                return
-            if (entry := others.pop(model)).model is model:
-                entry.last_size = bytes_held([model])
-                entry.empty(State.ON_DEMAND)
-                self._choose_default(model.name)
-                _log.info("%s version %s is unloaded to make room", model.name, model.version)
-                await self._close(model)
-
     async def _change(self, name: str, entry: Entry, change: Callable[[], None]) -> None:
         """Fill or empty an entry, and close the model that it held once nobody leases that."""
         old = entry.model
         change()
-        self._choose_default(name)
+        self.catalog.choose_default(name)
         if old and old.is_leased:
             self._closing.add(task := asyncio.create_task(self._close(old)))
             task.add_done_callback(self._closing.discard)
@@ -407,14 +309,6 @@ class Repository:
         return await asyncio.wrap_future(job)
 
 
-def _selected(name: str, versions: dict[int, T], version: str | None) -> list[tuple[int, T]]:
-    """All versions in order, or the one that is named."""
-    selected = [(n, versions[n]) for n in sorted(versions) if version in (None, str(n))]
-    if not selected:
-        raise NotFound(f"model {name!r} has no version {version!r:.200}")
-    return selected
-
-
 def _survey(files: list[ModelFile], settings: Settings) -> tuple[list[Found], int | None]:
     """A model's files as they are now, and its `default_version`."""
     config, listing = read_config(files[-1], settings), Listing()
@@ -426,8 +320,3 @@ def _survey(files: list[ModelFile], settings: Settings) -> tuple[list[Found], in
         )
     found = [Found(file, listing.fingerprint(file), file in wanted) for file in files]
     return found, config.default_version
-
-
-def _fingerprints(found: Files) -> dict[str, Hashable]:
-    listing = Listing()
-    return {name: tuple(map(listing.fingerprint, files)) for name, files in found.items()}

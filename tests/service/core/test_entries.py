@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from tenserve.serving.repository.catalog import Action, Entry, Found, State, reconcile
+from tenserve.serving.repository.entries import Action, Entry, Found, State, reconcile
 from tenserve.serving.repository.naming import ModelFile
 
 LOAD, LEAVE_OUT, FORGET = Action.LOAD, Action.LEAVE_OUT, Action.FORGET
