@@ -3,7 +3,8 @@
 import statistics
 
 import tenserve_engine
-from benchmarks.engine.timing import median_seconds, onnxruntime_session, seconds_of
+from benchmarks.engine.peers import onnxruntime_session
+from benchmarks.engine.timing import median_seconds, seconds_of
 from benchmarks.zoo.catalog import model_folder, read_cases
 
 SMALL_MODELS = ["silero-vad", "sklearn-mlp", "sklearn-gbt", "sklearn-pipeline"]

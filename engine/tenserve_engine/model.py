@@ -147,13 +147,15 @@ class Model:
 
         Raises `InputError` if the inputs are at fault, and `RunCancelled` as `options` directs.
         """
-        runner = self._runner
+        runner = self._open_runner or self._runner
         call = runner.bind(inputs, outputs, options is not None and options.trace_nan, True)
         assert call is not None
         values = []
         for name, admit in call.admitters:
             values.append(admit(inputs.get(name)))
-        result = call.program.run(values, options, call.plan, runner.catalog.id_of)
+        result = call.program.run_directly(values, call.plan) if options is None else None
+        if result is None:
+            result = call.program.run(values, options, call.plan, runner.catalog.id_of)
         for name in call.reordered:
             result[name] = result.pop(name)
         return result

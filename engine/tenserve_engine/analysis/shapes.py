@@ -180,12 +180,15 @@ def _settled(contents: Any, value: Value) -> Array | None:
 
 
 def _is_small(value: Value) -> bool:
-    if value.shape is None or value.dtype is None or value.dtype == STRING:
+    known = value.type
+    if not isinstance(known, TensorType) or known.shape is None or known.dtype is None:
         return False
-    if not all(isinstance(d, int) and d <= MAX_TRACKED_ELEMENTS for d in value.shape):
-        return False
-    size = symbolic.product(value.shape)
-    return isinstance(size, int) and size <= MAX_TRACKED_ELEMENTS
+    count = 1
+    for size in known.shape:
+        if not isinstance(size, int) or size > MAX_TRACKED_ELEMENTS:
+            return False
+        count *= size
+    return count <= MAX_TRACKED_ELEMENTS and known.dtype != STRING
 
 
 def _holds_dimensions(value: Value) -> bool:

@@ -142,7 +142,8 @@ class Editor:
 
     def attempt(self, function: Callable[..., Replacement], /, **values: Value) -> Replacement:
         """Apply a rule's function to the root. One that fails declines the node."""
-        self._forget_added()
+        if self._added:
+            self._forget_added()
         return attempt(partial(function, self, **values), self.root, self.operators)
 
     def sweep(self, rules: Sequence[Rule], *, infers: bool = False) -> None:
@@ -157,7 +158,7 @@ class Editor:
                 infer_node(node, self.operators)
             if (kind := kind_of(node)) not in by_kind:
                 by_kind[kind] = [r for r in rules if r.kinds is None or kind in r.kinds]
-            if self._apply_first(by_kind[kind]):
+            if by_kind[kind] and self._apply_first(by_kind[kind]):
                 pending.extendleft(reversed(self._added))
             else:
                 kept.append(node)
@@ -166,7 +167,8 @@ class Editor:
         self.graph.outputs = self._exit.operands
         for node in self._discarded:
             for value in node.outputs:
-                value.producer = None
+                if value.producer is node:
+                    value.producer = None
 
     def _apply_first(self, rules: Sequence[Rule]) -> bool:
         """Replace the root by the first rule that applies, or note why near misses did not."""

@@ -22,6 +22,7 @@ from tenserve_engine.runtime.failures import StepFailure, error_for
 from tenserve_engine.runtime.footprint import Footprint, Needs
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
 from tenserve_engine.runtime.reports import Reports
+from tenserve_engine.runtime.results import results_of
 from tenserve_engine.runtime.shape_cache import Plan, ShapeCache
 from tenserve_engine.runtime.steps import Block, Step, steps_needed_for
 from tenserve_engine.signature.shared_dims import SharedDim
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from tenserve_engine.device.workspace import Workspace
 
 _DEFAULT_OPTIONS = RunOptions()
+_RUN_WITHOUT_KERNELS = Run(_DEFAULT_OPTIONS, None, None)
 
 # numpy keeps its error handling in a context variable. Setting that to a value made once takes a
 # tenth of the time of `np.errstate`.
@@ -67,6 +69,11 @@ class Program:
     @cached_property
     def has_kernels(self) -> bool:
         return any(step.kernel for step in self.block.all_steps())
+
+    @cached_property
+    def _is_repeatable(self) -> bool:
+        """It has no subgraph, which may run for long, and no random or custom operator."""
+        return not any(step.bodies or self.operators[step.node].random for step in self.block.steps)
 
     @cached_property
     def _footprint(self) -> Footprint:
@@ -130,6 +137,28 @@ class Program:
         finally:
             self._device.release(workspace)
 
+    def run_directly(self, inputs: list[Any], plan: Plan) -> RunResult | None:
+        """A small run with no options, with nothing around its unrolled steps.
+
+        The answer is None if `run` is needed, as it is to explain a failure.
+        """
+        unrolled, start = self.block.unrolled, plan.frame
+        if not (unrolled and start and plan.is_serial and self._is_repeatable):
+            return None
+        frame = inputs + start[len(inputs) :]
+        workspace = self._device.acquire(self.threads, None) if self.has_kernels else None
+        try:
+            run = Run(_DEFAULT_OPTIONS, None, workspace) if workspace else _RUN_WITHOUT_KERNELS
+            outputs = _quiet.copy().run(unrolled, run, frame)
+            if workspace:
+                workspace.sync()
+            return results_of(self.output_names, outputs)
+        except (EngineError, MemoryError):
+            return None
+        finally:
+            if workspace:
+                self._device.release(workspace)
+
     def _threads_for(self, options: RunOptions) -> int:
         return min(options.threads, self.threads) if options.threads else self.threads
 
@@ -167,10 +196,7 @@ class Program:
             outputs = run.perform(block, frame)
             if workspace:
                 workspace.sync()
-            owners: set[int] = set()
-            result = RunResult()
-            for position, name in enumerate(self.output_names):
-                result[name] = _callers_own(outputs[position], owners)
+            result = results_of(self.output_names, outputs)
         except StepFailure as failure:
             raise self._explained(failure, plan) from failure.cause
         except MemoryError as error:
@@ -222,19 +248,3 @@ class Program:
 def shapes_of(inputs: Sequence[Any]) -> tuple[Ints, ...]:
     """A sequence, a map or an absent optional counts as a scalar."""
     return tuple([getattr(value, "shape", ()) for value in inputs])
-
-
-def _callers_own(value: Any, owners: set[int]) -> Any:
-    """An output in C order that shares memory with no weight, input or other output."""
-    if isinstance(value, np.ndarray):
-        owner = value if value.base is None else value.base
-        # `carray` means aligned, writeable and in C order.
-        if not value.flags.carray or id(owner) in owners:
-            return value.copy()
-        # A small view would take a whole buffer out of use.
-        if owner is not value and getattr(owner, "nbytes", 0) > 2 * value.nbytes:
-            return value.copy()
-        owners.add(id(owner))
-    elif isinstance(value, list) and value and type(value[0]) is not dict:
-        return [_callers_own(item, owners) for item in value]
-    return value

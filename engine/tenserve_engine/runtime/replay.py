@@ -83,7 +83,7 @@ class _Replay:
             key.append(inputs[position].tobytes())
         layouts = tuple(key)
         found = self._tapes.get(layouts)
-        if found is None or found is _NoTape.YET:
+        if not isinstance(found, tape.Tape) and found is not _NoTape.EVER:
             found = _NoTape.YET if found is None else self._record(inputs, threads)
             self._keep(layouts, found)
         if not isinstance(found, tape.Tape) or (run.meter and not run.meter.admits(found.size)):

@@ -7,6 +7,7 @@ import pytest
 
 from tenserve_engine import InputError, RunCancelled, RunOptions, load
 from tenserve_engine.device.workspace import Workspace
+from tenserve_engine.ops.ml.scores import TRANSFORMS
 from tenserve_engine.ops.nn.softmax import softmax_rows
 from tests.support.arrays import normal
 from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime
@@ -90,12 +91,23 @@ def test_errors_are_the_same_on_the_first_run_and_on_later_ones(mode):
 
 
 @pytest.mark.parametrize("columns", [1, 3, 10, 200])
-def test_a_lone_rows_softmax_has_the_bits_that_it_has_in_a_batch(columns):
-    rows = normal(6, columns) * 20
+@pytest.mark.parametrize("softmax", [softmax_rows, TRANSFORMS["SOFTMAX"]], ids=["nn", "ml"])
+def test_a_lone_rows_softmax_has_the_bits_that_it_has_in_a_batch(softmax, columns):
+    rows = normal(200, columns) * 20
     rows[1, 0], rows[2, -1], rows[3] = np.nan, np.inf, -np.inf
     with np.errstate(all="ignore"):
-        alone = np.concatenate([softmax_rows(row[None]) for row in rows])
-        np.testing.assert_array_equal(alone, softmax_rows(rows), strict=True)
+        alone = np.concatenate([softmax(row[None]) for row in rows])
+        np.testing.assert_array_equal(alone, softmax(rows), strict=True)
+
+
+def test_a_small_model_with_no_subgraph_explains_a_failure_on_a_later_run():
+    model, x = load(parse("g (float[n] x, int64 at) => (y) { y = Gather(x, at) }")), normal(3)
+    for _ in range(4):
+        result = model.run({"x": x, "at": np.array(2)})["y"]
+        assert_same(result, x[2])
+        assert not np.shares_memory(result, x)
+        with pytest.raises(InputError, match=r"Gather node .* index 5"):
+            model.run({"x": x, "at": np.array(5)})
 
 
 def labelling(labels=(7, 3, 5), search="axis = 1"):

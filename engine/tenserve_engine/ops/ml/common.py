@@ -4,7 +4,6 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, DType, dtypes
-from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops.site import Site
 
 
@@ -21,13 +20,6 @@ def feature_rows(x: Array, width: int | None = None) -> Array:
     if width is not None and x.shape[-1] != width:
         raise OperatorError(f"each row must have {width} features, not {x.shape[-1]}")
     return numbers(x) if x.ndim == 2 else numbers(x)[None]
-
-
-def float_rows(x: Array, width: int | None = None) -> Array:
-    """`feature_rows`, in float32."""
-    if x.dtype is FLOAT32 and x.ndim == 2 and (width is None or x.shape[1] == width):
-        return x
-    return feature_rows(x, width).astype(FLOAT32, copy=False)
 
 
 def row_count(site: Site) -> Dim:

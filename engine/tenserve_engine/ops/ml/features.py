@@ -10,39 +10,35 @@ from tenserve_engine.ir import Array, dims
 from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.batch_rules import all_but_last
-from tenserve_engine.ops.ml.common import float_rows, numbers, row_count
+from tenserve_engine.ops.ml.common import feature_rows, numbers, row_count
 from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
 
 
-class _PerFeature:
-    """An attribute with one value for each feature, or one for all."""
-
-    def __init__(self, name: str, values: Array) -> None:
-        self._name, self._values, self._row = name, values, values[None]
-
-    def beside(self, x: Array) -> Array:
-        """The values, to combine with `x`. For one sample, numpy then need not broadcast."""
-        if x.shape == self._row.shape:
-            return self._row
-        if x.ndim == 0 or len(self._values) not in (1, x.shape[-1]):
-            raise OperatorError(
-                f"{self._name} is for {len(self._values)} features, "
-                f"but the input has shape {list(x.shape)}"
-            )
-        return self._values
+def _check_per_feature(name: str, values: Array, x: Array) -> None:
+    if x.ndim == 0 or values.size not in (1, x.shape[-1]):
+        raise OperatorError(
+            f"{name} is for {values.size} features, but the input has shape {list(x.shape)}"
+        )
 
 
 @op("Scaler", domain=ML, shape=like_input, rows=all_but_last)
 class Scaler:
     def __init__(self, *, offset: tuple[float, ...] = (), scale: tuple[float, ...] = ()) -> None:
-        self._offset = _PerFeature("offset", np.array(offset or [0], FLOAT32))
-        self._scale = _PerFeature("scale", np.array(scale or [1], FLOAT32))
+        self._offset = np.array([offset or (0,)], FLOAT32)
+        self._scale = np.array([scale or (1,)], FLOAT32)
 
     def __call__(self, x: Array, /) -> Array:
-        y: Array = numbers(x) - self._offset.beside(x)
-        y *= self._scale.beside(x)
+        offset, scale = self._offset, self._scale
+        # One float32 sample needs no checks, and numpy need not broadcast it.
+        is_one_sample = x.dtype is FLOAT32 and x.shape == offset.shape == scale.shape
+        if not is_one_sample:
+            _check_per_feature("offset", offset, numbers(x))
+            _check_per_feature("scale", scale, x)
+            offset, scale = offset[0], scale[0]
+        y: Array = x - offset
+        y *= scale
         return y if y.dtype is FLOAT32 else y.astype(FLOAT32)
 
 
@@ -58,18 +54,17 @@ class Imputer:
     ) -> None:
         if bool(imputed_value_floats) == bool(imputed_value_int64s):
             raise OperatorError("it needs either imputed_value_floats or imputed_value_int64s")
-        fill = np.array(imputed_value_floats or imputed_value_int64s)
-        self._kind, self._fill = fill.dtype.kind, _PerFeature("the imputed value", fill)
-        self._float32_fill = _PerFeature("the imputed value", fill.astype(FLOAT32))
+        self._fill = np.array(imputed_value_floats or imputed_value_int64s)
+        self._float32_fill = self._fill.astype(FLOAT32) if imputed_value_floats else None
         self._missing = replaced_value_float if imputed_value_floats else replaced_value_int64
 
     def __call__(self, x: Array, /) -> Array:
-        if x.dtype.kind != self._kind:
-            raise OperatorError(f"its imputed values are of another kind than {x.dtype} input")
-        if x.dtype is FLOAT32:
-            fill = self._float32_fill.beside(x)
-        else:
-            fill = self._fill.beside(x).astype(x.dtype)
+        fill = self._float32_fill
+        if fill is None or x.dtype is not FLOAT32 or x.shape[-1:] != fill.shape:
+            _check_per_feature("the imputed value", self._fill, x)
+            if x.dtype.kind != self._fill.dtype.kind:
+                raise OperatorError(f"its imputed values are of another kind than {x.dtype} input")
+            fill = self._fill.astype(x.dtype)
         y = x.copy()
         # `putmask` repeats the values along the rows, and starts far sooner than `where`.
         np.putmask(y, np.isnan(x) if math.isnan(self._missing) else x == self._missing, fill)
@@ -78,7 +73,7 @@ class Imputer:
 
 @op("Normalizer", domain=ML, shape=like_input, rows=all_but_last)
 def normalizer(x: Array, /, *, norm: Literal["MAX", "L1", "L2"] = "MAX") -> Array:
-    features = float_rows(x)
+    features = feature_rows(x).astype(FLOAT32, copy=False)
     if norm == "MAX":
         divisor = np.fmax.reduce(features, 1, keepdims=True, initial=-np.inf)
     elif norm == "L1":

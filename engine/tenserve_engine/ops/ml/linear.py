@@ -4,10 +4,11 @@ import numpy as np
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
+from tenserve_engine.ir.dtypes import FLOAT32
 from tenserve_engine.ops.ml.common import (
     by_row,
     classifier_dtypes,
-    float_rows,
+    feature_rows,
     labels_of,
     matrix,
     row_count,
@@ -24,12 +25,15 @@ class Affine:
         self, coefficients: tuple[float, ...], intercepts: tuple[float, ...], columns: int
     ) -> None:
         self._weights = matrix("coefficients", coefficients, columns).T
+        self._row_shape = self._weights.shape[:1]
         if len(intercepts) not in (0, columns):
             raise OperatorError(f"there are {len(intercepts)} intercepts for {columns} scores")
         self._bias = np.array([intercepts or (0,)], np.float32)
 
     def of(self, x: Array) -> Array:
-        scores: Array = float_rows(x, len(self._weights)).dot(self._weights)
+        if x.dtype is not FLOAT32 or x.shape[1:] != self._row_shape:
+            x = feature_rows(x, len(self._weights)).astype(FLOAT32, copy=False)
+        scores: Array = x.dot(self._weights)
         scores += self._bias
         return scores
 

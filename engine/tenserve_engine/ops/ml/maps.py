@@ -8,7 +8,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, MapType, SequenceType, TensorType, ValueType, dtypes
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.ml.common import by_row, float_rows, label_dtype, labels_of
+from tenserve_engine.ops.ml.common import by_row, feature_rows, label_dtype, labels_of
 from tenserve_engine.ops.registry import ML, PartialShape, op
 from tenserve_engine.ops.site import Site, Unknown
 
@@ -33,9 +33,10 @@ class ZipMap:
 
     def __call__(self, x: Array, /) -> list[dict[Any, float]]:
         labels = self._labels
-        reserve(x.size * _ENTRY_BYTES)
-        rows = float_rows(x, len(labels)).tolist()
-        return [dict(zip(labels, row)) for row in rows]  # noqa: B905 (`strict` is slow)
+        if x.shape != (1, len(labels)) or x.dtype.hasobject:
+            reserve(x.size * _ENTRY_BYTES)
+            x = feature_rows(x, len(labels))
+        return list(map(dict, map(zip, itertools.repeat(labels), x.tolist())))
 
 
 def _entries(x: Any) -> dict[Any, Any]:

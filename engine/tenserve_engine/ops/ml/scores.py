@@ -3,6 +3,7 @@
 The standard only names them, so they are what ONNX Runtime does, which converters write for.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -14,6 +15,7 @@ from tenserve_engine.ops.nn.softmax import softmax_rows
 Transform = Callable[[Array], Array]
 
 _WINITZKI = 0.147
+_FEW_CLASSES = 8
 _NEGLIGIBLE = 1e-7
 
 
@@ -26,8 +28,19 @@ def logistic(scores: Array) -> Array:
     return result
 
 
+def _softmax(scores: Array) -> Array:
+    """In float64, so that the quicker way for one short row rounds to the same float32."""
+    if len(scores) > 1 or not 0 < scores.size <= _FEW_CLASSES:
+        return softmax_rows(scores.astype(np.float64)).astype(scores.dtype)
+    [row] = scores.tolist()
+    largest = max(row)
+    weights = [math.exp(score - largest) for score in row]
+    total = sum(weights)
+    return np.array([[weight / total for weight in weights]], scores.dtype)
+
+
 def _softmax_of_nonzero(scores: Array) -> Array:
-    return softmax_rows(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
+    return _softmax(np.where(np.abs(scores) <= _NEGLIGIBLE, -np.inf, scores))
 
 
 def probit(scores: Array) -> Array:
@@ -42,7 +55,7 @@ def probit(scores: Array) -> Array:
 
 TRANSFORMS: dict[str, Transform] = {
     "NONE": unchanged,
-    "SOFTMAX": softmax_rows,
+    "SOFTMAX": _softmax,
     "LOGISTIC": logistic,
     "SOFTMAX_ZERO": _softmax_of_nonzero,
     "PROBIT": probit,
