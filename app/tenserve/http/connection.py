@@ -6,43 +6,32 @@ import math
 import re
 import time
 from collections.abc import Callable
-from typing import ClassVar, cast
+from typing import Any, ClassVar, cast
 
-from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.protocols.http.httptools_impl import STATUS_LINE, HttpToolsProtocol
 
-from tenserve.http.exchange import BODY_ARRIVED
+from tenserve.http.exchange import SHORTCUT, Header
 from tenserve.wire.writing import write_json
 
 _log = logging.getLogger(__name__)
 
-_ARRIVED: dict[str, dict[object, object]] = {BODY_ARRIVED: {}}
 _MAX_HEAD_BYTES = 2**16
 _SHED_WARNING_SECONDS = 60
 _H2C_OFFER = re.compile(rb"\r\nupgrade: *h2c(?=\r\n)", re.IGNORECASE)
 
 
-class _Corked:
-    """Holds a reply's head until its body follows: a write costs as much as a small model's run."""
+class _Watched:
+    """A reply's transport, whose writes are counted and whose closing is gentle."""
 
-    __slots__ = ("_head", "_holds", "_write", "close", "is_closing", "writes")
+    __slots__ = ("_write", "close", "is_closing", "writes")
 
-    def __init__(
-        self, transport: asyncio.Transport, close: Callable[[], None], *, holds: bool
-    ) -> None:
-        self._write, self.close, self._holds = transport.write, close, holds
-        self.is_closing = transport.is_closing
-        self._head = b""
+    def __init__(self, transport: asyncio.Transport, close: Callable[[], None]) -> None:
+        self._write, self.close, self.is_closing = transport.write, close, transport.is_closing
         self.writes = 0
 
     def write(self, data: bytes) -> None:
-        # A stream's head is not held, since its first part may be long in coming.
-        if self._holds and data.startswith(b"HTTP/1.1 200") and b"content-length" in data:
-            self._head = data
-        else:
-            self._write(self._head + data)
-            self._head = b""
-        self._holds = False
         self.writes += 1
+        self._write(data)
 
 
 class Connection(HttpToolsProtocol):
@@ -52,13 +41,15 @@ class Connection(HttpToolsProtocol):
     _head_bytes = 0
     """At least the bytes of the head that is arriving."""
     _refusal: str | None = None
-    _last_heard = 0.0
+    _last_heard = _answered_at = 0.0
     _progress: object = None
     _progress_time = 0.0
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
         self._last_heard = time.monotonic()
+        self._watched = _Watched(transport, self._close_gently)
+        self._extensions: Any = {SHORTCUT: self}
         if len(self.connections) > self.max_connections:
             self._shed_idlest()
 
@@ -69,8 +60,8 @@ class Connection(HttpToolsProtocol):
             data = _without_upgrade(data)
         self._head_bytes += len(data)
         super().data_received(data)
-        if self.cycle is not None and not self.cycle.more_body:
-            self.cycle.scope["extensions"] = _ARRIVED
+        if self.cycle is not None and not self.cycle.more_body and not self.pipeline:
+            self.cycle.scope["extensions"] = self._extensions
         if self.scope is None or "path" in self.scope:
             self._head_bytes = 0
         elif self.scope is not scope and not was_between_requests:
@@ -86,8 +77,34 @@ class Connection(HttpToolsProtocol):
             if size > _MAX_HEAD_BYTES:
                 raise self._refuse_head()
         super().on_headers_complete()
-        corked = _Corked(self.transport, self._close_gently, holds=self.scope["method"] != "HEAD")
-        self.cycle.transport = cast(asyncio.Transport, corked)
+        self.cycle.transport = cast(asyncio.Transport, self._watched)
+
+    def on_response_complete(self) -> None:
+        """With no request waiting, `drop_if_stalled` takes the place of a timer for each reply."""
+        self._answered_at = time.monotonic()
+        if self.pipeline:
+            super().on_response_complete()
+        else:
+            self.flow.resume_reading()
+
+    def take_body(self, scope: object) -> bytes | None:
+        cycle = self.cycle
+        if cycle.scope is not scope:
+            return None
+        body, cycle.body = bytes(cycle.body), bytearray()
+        return body
+
+    def send_whole(self, scope: object, status: int, headers: list[Header], body: bytes) -> bool:
+        cycle = self.cycle
+        is_plain = cycle.scope is scope and cycle.keep_alive and cycle.scope["method"] != "HEAD"
+        if not is_plain or cycle.disconnected or self.flow.write_paused:
+            return False
+        head = b"".join([b"%b: %b\r\n" % header for header in (*cycle.default_headers, *headers)])
+        self.transport.write(b"%b%b\r\n%b" % (STATUS_LINE[status], head, body))
+        cycle.response_started = cycle.response_complete = True
+        cycle.message_event.set()
+        self.on_response_complete()
+        return True
 
     def _refuse_head(self) -> ValueError:
         self._refusal = f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes"
@@ -110,14 +127,18 @@ class Connection(HttpToolsProtocol):
         self.transport.close()
 
     def drop_if_stalled(self, now: float, limit: float) -> None:
-        """Drop a peer that neither finishes its head nor reads its reply."""
+        """Drop a peer that idles, or neither finishes its head nor reads its reply."""
         unsent = self.transport.get_write_buffer_size()
-        excused = not unsent and (self._is_working or self.timeout_keep_alive_task is not None)
-        progress = (self.cycle, unsent, self.cycle and cast(_Corked, self.cycle.transport).writes)
+        is_idle = not self._is_working and self._last_heard <= self._answered_at
+        if is_idle and not unsent and now - self._answered_at > self.timeout_keep_alive:
+            return self.transport.close()
+        excused = not unsent and (self._is_working or is_idle)
+        progress = (self.cycle, unsent, self._watched.writes)
         if excused or progress != self._progress:
             self._progress, self._progress_time = progress, now
         elif now - self._progress_time > limit:
             self.transport.abort()
+        return None
 
     @property
     def _is_working(self) -> bool:

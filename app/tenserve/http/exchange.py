@@ -17,10 +17,11 @@ from collections.abc import (
     MutableMapping,
     Sequence,
 )
-from typing import Any, NamedTuple, TypeVar, get_origin, get_type_hints
+from typing import Any, Protocol, TypeVar, get_origin, get_type_hints
 from urllib.parse import parse_qs
 
 import msgspec
+from msgspec import Struct
 
 from tenserve.errors import CallerGone, InvalidRequest, SlowSender, TooLarge
 from tenserve.http.encoding import chosen_encoding, deflated, inflated
@@ -38,13 +39,14 @@ Header = tuple[bytes, bytes]
 
 JSON: Header = (b"content-type", b"application/json")
 
-BODY_ARRIVED = "tenserve.body_arrived"
-"""An ASGI extension by which a server says that reading the body will not wait."""
+SHORTCUT = "tenserve.shortcut"
+"""An ASGI extension: the `Shortcut` of a request that has arrived whole."""
 
 # A reply up to this size is handed to the connection at once. A larger one goes in such slices.
 SLICE = 2**17
 # A reply that is made in parts still gets a Content-Length if it ends within this size.
 _MEASURED_BYTES = 2**20
+_CLOSE: Header = (b"connection", b"close")
 _QUICK_BODY = 2**17
 # What Python spends on a number in a list, or on the list itself.
 _ITEM_BYTES = 48
@@ -53,7 +55,16 @@ _ID_FORM = secrets.token_hex(4).encode() + b"-%x"
 _ids = itertools.count(1)
 
 
-class Reply(NamedTuple):
+class Shortcut(Protocol):
+    """A way past ASGI's messages, which cost as much as a small model's run. It may decline."""
+
+    def take_body(self, scope: object) -> bytes | None: ...
+
+    def send_whole(self, scope: object, status: int, headers: list[Header], body: bytes) -> bool:
+        """Write a reply at once, and say so. The headers are not checked."""
+
+
+class Reply(Struct, frozen=True):
     body: bytes | Iterable[bytes | memoryview] | AsyncIterable[bytes]
     """Parts are made only as fast as the client reads. Asynchronous ones are each sent at once."""
     headers: Sequence[Header] = (JSON,)
@@ -68,7 +79,17 @@ class Exchange:
     """An HTTP request as handlers see it, and as the service's `Caller`."""
 
     __slots__ = (
-        *("_hang_up", "_receive", "_send", "_service", "arrived", "headers", "hold", "id"),
+        *(
+            "_hang_up",
+            "_receive",
+            "_send",
+            "_service",
+            "_shortcut",
+            "arrived",
+            "headers",
+            "hold",
+            "id",
+        ),
         *("model_version", "path_parameters", "scope", "status"),
     )
 
@@ -84,6 +105,7 @@ class Exchange:
         self.status = 0
         """The reply's HTTP status, once its first byte has been sent."""
         self._hang_up: asyncio.Task[None] | None = None
+        self._shortcut: Shortcut | None = (scope.get("extensions") or {}).get(SHORTCUT)
 
     @property
     def model_address(self) -> tuple[str, str | None]:
@@ -148,12 +170,11 @@ class Exchange:
 
     async def read_body(self) -> bytes:
         """The whole body, inflated."""
-        declared = self.headers.get(b"content-length", b"")
-        if declared.isdigit():
-            self._check_size(int(declared), "is")
-        if BODY_ARRIVED in (self.scope.get("extensions") or ()):
-            body = await self._receive_all()
+        if self._shortcut and (body := self._shortcut.take_body(self.scope)) is not None:
+            self._make_room(0, body, "is")
         else:
+            if (declared := self.headers.get(b"content-length", b"")).isdigit():
+                self._check_size(int(declared), "is")
             try:
                 async with asyncio.timeout(limit := self._service.settings.read_timeout):
                     body = await self._receive_all()
@@ -175,15 +196,26 @@ class Exchange:
         return Reply(body, (*headers, (b"content-encoding", encoding)), reply.status)
 
     async def reply(self, reply: Reply) -> None:
-        body, headers, status = reply
+        body, headers, status = reply.body, [*reply.headers], reply.status
+        self._add_headers(headers, status)
         if isinstance(body, bytes) and len(body) <= SLICE:
-            await self._start(status, [*headers, (b"content-length", b"%d" % len(body))])
+            headers.append((b"content-length", b"%d" % len(body)))
+            # CORS adds its headers to ASGI's messages, and uvicorn closes at one of them.
+            is_plain = b"origin" not in self.headers and _CLOSE not in headers
+            if (
+                is_plain
+                and self._shortcut
+                and self._shortcut.send_whole(self.scope, status, headers, body)
+            ):
+                self.status = status
+                return
+            await self._start(status, headers)
             await self._send({"type": "http.response.body", "body": body})
         elif isinstance(body, AsyncIterable):
-            await self._start(status, [*headers])
+            await self._start(status, headers)
             await self._stream(body)
         else:
-            await self._reply_in_slices(body, [*headers], status)
+            await self._reply_in_slices(body, headers, status)
 
     async def _reply_in_slices(
         self, body: bytes | Iterable[bytes | memoryview], headers: list[Header], status: int
@@ -209,13 +241,15 @@ class Exchange:
             await self._send({"type": "http.response.body", "body": part, "more_body": True})
         await self._send({"type": "http.response.body", "body": b""})
 
-    def _start(self, status: int, headers: list[Header]) -> Awaitable[None]:
-        self.status = status
+    def _add_headers(self, headers: list[Header], status: int) -> None:
         headers.append((b"x-request-id", self.id))
         if self.model_version:
             headers.append((b"x-model-version", self.model_version.encode()))
         if self._service.stopping or status == 408:
-            headers.append((b"connection", b"close"))
+            headers.append(_CLOSE)
+
+    def _start(self, status: int, headers: list[Header]) -> Awaitable[None]:
+        self.status = status
         return self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def _until_disconnect(self) -> None:

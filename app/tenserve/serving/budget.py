@@ -15,6 +15,8 @@ _SHARE_OF_FREE = 0.75
 # No request is charged more than this much of the budget. One that holds more, as the limits on
 # bodies and outputs allow, so leaves room for small requests but not for a second like itself.
 _LARGEST_CHARGE = 0.5
+# A request that holds less than its connection does is not worth the budget's lock.
+_UNCOUNTED = 2**12
 
 
 class Budget:
@@ -27,48 +29,42 @@ class Budget:
         self._largest_charge = int(limit * _LARGEST_CHARGE)
         self._lock = threading.Lock()
 
-    def resize(self, hold: "Hold", change: int, *, force: bool = False) -> bool:
-        """Grow or shrink a hold, and say whether there was room."""
+    def settle(self, hold: "Hold", size: int, *, force: bool = False) -> bool:
+        """Make a hold count for so many bytes, and say whether there was room."""
         with self._lock:
-            if hold.closed:
-                return False
-            size = max(hold.size + change, 0)
             charge = min(size, self._largest_charge)
             others = self._charged - hold.charge
-            if (
-                charge > hold.charge
-                and charge > _SHARE_OF_FREE * (self.limit - others)
-                and not force
-            ):
+            fits = charge <= hold.charge or charge <= _SHARE_OF_FREE * (self.limit - others)
+            if (hold.closed and size) or not (fits or force):
                 return False
-            self.held += size - hold.size
+            self.held += size - hold.counted
             self._charged = others + charge
-            hold.size, hold.charge = size, charge
+            hold.counted, hold.charge = size, charge
             return True
-
-    def close(self, hold: "Hold") -> None:
-        with self._lock:
-            self.held -= hold.size
-            self._charged -= hold.charge
-            hold.size, hold.charge, hold.closed = 0, 0, True
 
 
 class Hold:
     """One request's part of a budget."""
 
-    __slots__ = ("_decoded", "budget", "charge", "closed", "size")
+    __slots__ = ("_decoded", "budget", "charge", "closed", "counted", "size")
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.size = self.charge = self._decoded = 0
+        self.size = self.counted = self.charge = self._decoded = 0
         self.closed = False
 
-    def try_reserve(self, size: int) -> bool:
-        return self.budget.resize(self, size)
+    def try_reserve(self, size: int, *, force: bool = False) -> bool:
+        total = self.size + size
+        if (total > _UNCOUNTED or self.counted) and not self.budget.settle(
+            self, total, force=force
+        ):
+            return False
+        self.size = total
+        return True
 
     def reserve(self, size: int) -> None:
         """Take room for bytes that are about to be allocated, or raise `Overloaded`."""
-        if not self.budget.resize(self, size):
+        if not self.try_reserve(size):
             raise no_room()
 
     def reserve_decoded(self, size: int) -> None:
@@ -78,20 +74,22 @@ class Hold:
                 f"the request takes at least {total} bytes once it is decoded, and "
                 f"--max-pending-bytes is {self.budget.limit}; send less at once"
             )
-        self.reserve(size)
+        if not self.try_reserve(size):
+            raise no_room()
         self._decoded = total
 
     def count(self, size: int) -> None:
         """Add bytes that already exist, whether or not there is room for them."""
-        self.budget.resize(self, size, force=True)
+        self.try_reserve(size, force=True)
 
     def release(self, size: int) -> None:
         self._decoded = max(self._decoded - size, 0)
-        self.budget.resize(self, -size)
+        self.try_reserve(-min(size, self.size))
 
     def close(self) -> None:
         """Give everything back. A thread that is still at work can reserve no more."""
-        self.budget.close(self)
+        self.closed = True
+        self.budget.settle(self, 0)
 
 
 def no_room() -> Overloaded:

@@ -2,8 +2,9 @@
 
 import asyncio
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
+
+from msgspec import Struct
 
 from tenserve.serving.budget import Hold
 from tenserve_engine import RunResult
@@ -37,8 +38,7 @@ class SequenceStep(NamedTuple):
     end: bool
 
 
-@dataclass(slots=True)
-class Call:
+class Call(Struct):
     """One run of a model that a caller asks for."""
 
     inputs: dict[str, Any]
@@ -50,7 +50,7 @@ class Call:
     """Whether it may be slow whatever its shapes, which do not show the length of a text."""
 
 
-class Answer(NamedTuple):
+class Answer(Struct, frozen=True):
     """The result of a call."""
 
     values: RunResult

@@ -5,6 +5,8 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from msgspec import Struct
+
 _SECONDS = (
     *(0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05),
     *(0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60),
@@ -36,8 +38,7 @@ class Histogram(Tally):
         self.counts[bisect_left(self.bounds, value)] += 1
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     """What one request has had of its model. Times are on the clock of `time.monotonic`."""
 
     first_queued: float = 0.0

@@ -7,6 +7,7 @@ neither multiplies in memory nor holds the interpreter's lock for long.
 import json
 import math
 import re
+import struct
 from collections.abc import Iterator
 from contextlib import suppress
 from decimal import Decimal
@@ -28,6 +29,12 @@ _QUOTE = re.compile(rb'"')
 _WHOLE = re.compile(rb"\.0+\b")
 _NOT_PUNCTUATION = bytes(set(range(256)) - set(b'[],"'))
 _FLOATS_OR_NULLS = msgspec.json.Decoder(list[float | None])
+# For the types that `struct` has: a parser for lists of them, and its code, which checks the range.
+_PACKINGS: dict[DType, tuple[msgspec.json.Decoder[Any], str]] = {
+    BOOL: (msgspec.json.Decoder(list[bool]), "?"),
+    **{np.dtype(code): (msgspec.json.Decoder(list[int]), code) for code in "bBhHiIqQ"},
+    **{np.dtype(code): (msgspec.json.Decoder(list[float]), code) for code in "efd"},
+}
 
 
 def read_array(
@@ -41,6 +48,9 @@ def read_array(
     is_small = len(text) <= _SLICE
     if is_small:
         text = bytes(text)
+        if (flat := _packed(text, dtype)) is not None:
+            reserve(flat.nbytes)
+            return flat
         punctuation = text.translate(None, _NOT_PUNCTUATION)
     else:
         punctuation = b"".join(part.translate(None, _NOT_PUNCTUATION) for part in _slices(text))
@@ -92,12 +102,10 @@ def _nested_shape(name: str, punctuation: bytes) -> tuple[int, ...]:
 def _read_slice(name: str, part: bytes, count: int, dtype: DType) -> Array:
     """Quick readings take what is surely right; the last takes the rest, or finds the fault."""
     text = b"[%b]" % part.translate(None, b"[]")
-    wide, decoder = _widest(dtype)
-    values = _quickly(decoder, text, wide)
-    if values is None and wide.kind == "f":
-        values = _non_finite(text)
-    elif values is None:
-        values = _quickly(decoder, _WHOLE.sub(b"", text), wide)
+    if (values := _packed(text, dtype)) is not None and len(values) == count:
+        return values
+    wide = _widest(dtype)
+    values = _non_finite(text) if wide.kind == "f" else _packed(_WHOLE.sub(b"", text), wide)
     if values is None:
         values = np.array([_checked(name, item, dtype) for item in _items(name, text)], wide)
     if len(values) != count:
@@ -105,11 +113,15 @@ def _read_slice(name: str, part: bytes, count: int, dtype: DType) -> Array:
     return values if dtype == wide else _narrowed(name, values, dtype)
 
 
-def _quickly(decoder: msgspec.json.Decoder[Any], text: bytes, dtype: DType) -> Array | None:
+def _packed(text: bytes, dtype: DType) -> Array | None:
+    """A flat list of plain values that the type holds, or None for anything else."""
+    if dtype not in _PACKINGS:
+        return None
+    decoder, code = _PACKINGS[dtype]
     try:
         items = decoder.decode(text)
-        return np.fromiter(items, dtype, len(items))
-    except (ValueError, OverflowError):
+        return np.frombuffer(struct.pack(f"={len(items)}{code}", *items), dtype)
+    except (ValueError, OverflowError, struct.error):
         return None
 
 
@@ -129,21 +141,14 @@ def _non_finite(text: bytes) -> Array | None:
 
 
 @cache
-def _widest(dtype: DType) -> tuple[DType, msgspec.json.Decoder[Any]]:
-    """A type that holds every value of `dtype`, and a parser for lists of them."""
-    if dtype == BOOL:
-        return BOOL, msgspec.json.Decoder(list[bool])
+def _widest(dtype: DType) -> DType:
+    """A type that holds every value of `dtype`."""
     if (allowed := integer_range(dtype)) is None:
-        return np.dtype(np.float64), msgspec.json.Decoder(list[float])
-    return np.dtype(np.int64 if allowed.start else np.uint64), msgspec.json.Decoder(list[int])
+        return BOOL if dtype == BOOL else np.dtype(np.float64)
+    return np.dtype(np.int64 if allowed.start else np.uint64)
 
 
 def _narrowed(name: str, values: Array, dtype: DType) -> Array:
-    if dtype.type is np.float32:
-        try:
-            return _cast_or_raise(values, dtype)
-        except FloatingPointError:
-            pass
     with np.errstate(all="ignore"):
         narrow = values.astype(dtype)
     changed = (
@@ -152,12 +157,6 @@ def _narrowed(name: str, values: Array, dtype: DType) -> Array:
     if changed.any():
         raise _out_of_range(name, dtype, values[changed][0])
     return narrow
-
-
-@np.errstate(over="raise")
-def _cast_or_raise(values: Array, dtype: DType) -> Array:
-    """The commonest type takes no second pass: the processor notices an overflow by itself."""
-    return values.astype(dtype)
 
 
 def _items(name: str, text: bytes) -> list[Any]:

@@ -2,12 +2,14 @@
 
 import ctypes
 import os
+import re
 import resource
 import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
 
+import httpx
 import numpy as np
 import pytest
 
@@ -237,6 +239,17 @@ def test_headers_that_arrive_at_once_meet_the_limit(server, size, status):
         assert int(caller.recv(12).split()[1]) == status
 
 
+def test_pipelined_requests_are_answered_in_order(server):
+    def request(n, last):
+        body = b'{"inputs": {"x": [[%d, 0, 0]]}}' % n
+        head = b"POST /v2/models/net/predict HTTP/1.1\r\ncontent-length: %d\r\n" % len(body)
+        return head + b"connection: close\r\n" * last + b"\r\n" + body
+
+    with connect(server) as caller, caller.makefile("rb") as stream:
+        caller.sendall(b"".join(request(n, n == 4) for n in range(1, 5)))
+        assert re.findall(rb'"y":\[\[(\d)', stream.read()) == [b"2", b"4", b"6", b"8"]
+
+
 def test_strict_readiness(tmp_path):
     put(tmp_path / "m" / "1" / "model.onnx", scaling(1))
     put(tmp_path / "picky.onnx", PICKY)
@@ -270,7 +283,8 @@ def test_watching_finds_the_first_model_of_an_empty_default_folder(tmp_path):
 
 def test_a_draining_server_closes_connections_and_an_idle_one_is_kept_as_told(tmp_path):
     flags = ["--keep-alive", 1, "--read-timeout", PATIENCE, "--grace-period", PATIENCE]
-    with serving(write_models(tmp_path, "count"), *flags) as server:
+    no_reuse = httpx.Limits(max_keepalive_connections=0)
+    with serving(write_models(tmp_path, "count"), *flags, limits=no_reuse) as server:
         with connect(server) as idle:
             idle.sendall(b"GET /v2/health/live HTTP/1.1\r\nhost: localhost\r\n\r\n")
             with idle.makefile("rb") as stream:

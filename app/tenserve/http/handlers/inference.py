@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
 import numpy as np
+from msgspec import Struct
 
 from tenserve.errors import InvalidRequest
 from tenserve.http.exchange import Exchange, Reply
@@ -54,8 +54,7 @@ _HEADER_LENGTH = HEADER_LENGTH.encode()
 _OCTETS = (b"content-type", b"application/octet-stream")
 
 
-@dataclass(slots=True)
-class DecodedRequest:
+class DecodedRequest(Struct):
     """A request in either form."""
 
     inputs: dict[str, Any]
@@ -105,7 +104,10 @@ async def _answer(service: Service, exchange: Exchange, decode: Decode, encode: 
         only_tensors = request.model.takes_only_tensors
         quick = len(body) <= (_QUICK_TENSORS_BODY if only_tensors else _QUICK_OTHER_BODY)
         depth = service.settings.max_json_depth
-        decoded = await request.compute(decode, body, exchange, request, depth, quick=quick)
+        if quick:
+            decoded = decode(body, exchange, request, depth)
+        else:
+            decoded = await request.compute(decode, body, exchange, request, depth)
         del body
         if isinstance(decoded, DecodedRecords):
             return exchange.compressed(await answer_records(request, decoded))

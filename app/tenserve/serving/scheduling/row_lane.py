@@ -7,7 +7,7 @@ import sys
 import time
 from bisect import insort
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from operator import attrgetter
 from typing import Any
 
@@ -35,12 +35,15 @@ _MIN_BATCH_ROWS = 2
 _MIN_SPREAD_REQUESTS = 8
 # A run that is known to be this short costs less on the event loop than its trip to a thread.
 _QUICK_SECONDS = 0.001
+# A batch may take longer, since the loop spends more than this on each of its requests anyway.
+_QUICK_SECONDS_A_REQUEST = 0.0001
 # Should its data make it longer after all, these limits stop it, and a thread starts it afresh.
 _ON_LOOP_SECONDS = 0.01
 _ON_LOOP_BYTES = 4 * 2**20
 _OFF_LOOP_SECONDS = 1.0
 # Outputs above this size are reserved before the run, and copied out of a merged one.
 _LARGE_OUTPUT = 2**16
+_REMEMBERED_SIGNATURES = 512
 _ROOM_POLL_SECONDS = 0.01
 
 _place = attrgetter("place")
@@ -69,6 +72,9 @@ class RowLane(Lane):
         self._queue: list[RowTicket] = []
         self._retries: deque[Batch] = deque()
         """What is left of failed batches. It goes before the queue."""
+        self._known: dict[Hashable, tuple[Shape, Estimate | None]] = {}
+        self._no_estimate = Estimate(peak_bytes=0, output_bytes=0, threads=threads)
+        self._shares_inputs = None in engine.batching.input_axes.values()
         self._turns = itertools.count()
         self._off_loop_until = 0.0
         self._unforeseen_memory = 0
@@ -79,17 +85,20 @@ class RowLane(Lane):
 
     def ticket(self, call: Call, hold: Hold, priority: int, now: float) -> RowTicket:
         """A ticket to offer. Raises `InvalidRequest` if its shapes already rule it out."""
-        wanted = None if call.outputs is self._all_outputs else self._names(call.outputs)
         inspects = call.profile or call.trace_nan or not call.outputs <= self._all_outputs
-        try:
-            estimate = self._engine.estimate(call.inputs, wanted)
-        except InputError as error:
-            raise explained(error, self._name, self._limits) from None
-        if estimate and estimate.output_bytes > self._limits.max_output_size:
-            raise self._too_much_output()
-        shape = self._solo.classify(call) if inspects else self._classify(call)
-        known = estimate or Estimate(peak_bytes=0, output_bytes=0, threads=self._threads)
-        ticket = RowTicket(call, shape, known, hold, (priority, next(self._turns)), now)
+        signature = None if inspects else self._signature(call)
+        if (known := self._known.get(signature)) is None:
+            known = (
+                self._solo.classify(call) if inspects else self._classify(call),
+                self._estimate(call),
+            )
+            if signature and known[1]:
+                if len(self._known) >= _REMEMBERED_SIGNATURES:
+                    self._known.clear()
+                self._known[signature] = known
+        shape, estimate = known
+        place = priority, next(self._turns)
+        ticket = RowTicket(call, shape, estimate or self._no_estimate, hold, place, now)
         ticket.inspects = inspects
         ticket.needs_thread = inspects or call.is_large or estimate is None
         return ticket
@@ -105,12 +114,15 @@ class RowLane(Lane):
     def run_on_loop(self, now: float) -> bool:
         if not self._queue or self._retries or now < self._off_loop_until:
             return False
-        head = self._queue[0]
-        cost = None if head.needs_thread else self.costs.thread_seconds(head.kind, 1)
-        if cost is None or cost > _QUICK_SECONDS or not (batch := self._next_batch(1, now)):
+        if self._queue[0].needs_thread or not (batch := self._next_batch(1, now)):
             return False
         cost = self.costs.thread_seconds(batch.kind, batch.size)
-        if cost is None or cost > _QUICK_SECONDS or now < self._not_before(batch):
+        allowed = _QUICK_SECONDS + _QUICK_SECONDS_A_REQUEST * (len(batch.pieces) - 1)
+        if (
+            cost is None
+            or cost > min(allowed, _ON_LOOP_SECONDS / 2)
+            or now < self._not_before(batch)
+        ):
             return False
         if any(piece.ticket.needs_thread for piece in batch.pieces):
             return False
@@ -181,6 +193,26 @@ class RowLane(Lane):
                 piece.ticket.computed += run.seconds
                 self._deliver(piece, result, size)
         return None
+
+    def _signature(self, call: Call) -> Hashable:
+        """All that a call's shape and estimate follow from; None if its values count too."""
+        if self._shares_inputs or len(call.inputs) != len(self._engine.inputs):
+            return None
+        try:
+            return call.outputs, tuple(
+                [(name, x.dtype, x.shape) for name, x in call.inputs.items()]
+            )
+        except AttributeError:  # A sequence or a map.
+            return None
+
+    def _estimate(self, call: Call) -> Estimate | None:
+        try:
+            estimate = self._engine.estimate(call.inputs, self._names(call.outputs))
+        except InputError as error:
+            raise explained(error, self._name, self._limits) from None
+        if estimate and estimate.output_bytes > self._limits.max_output_size:
+            raise self._too_much_output()
+        return estimate
 
     def _classify(self, call: Call) -> Shape:
         for joiner in self.joiners:
@@ -279,6 +311,7 @@ class RowLane(Lane):
     def _stop_merging(self, failed: Batch) -> None:
         """Start every call again by itself, since the proof that joined them was wrong."""
         self.joiners = []
+        self._known.clear()
         taken = (piece.ticket for batch in (failed, *self._retries) for piece in batch.pieces)
         tickets = {*self._queue, *(ticket for ticket in taken if not ticket.settled.done())}
         for ticket in tickets:
