@@ -145,3 +145,16 @@ def test_a_classifiers_end_is_shortened_only_where_that_is_right(model, steps):
     feeds = {"x": np.concatenate([normal(5, 3), np.ones((1, 3), np.float32)])}
     assert len(planned_operators(model)) == steps
     assert_same(load(model).run(feeds), run_onnxruntime(model, feeds))
+
+
+@in_every_mode
+def test_a_small_run_that_has_come_before_still_keeps_its_options(mode):
+    model = load(parse("g (float[n, 8] x) => (y) { s = Softmax(x)\n y = Log(s) }"), **mode)
+    feeds = {"x": normal(4, 8) * 1000}
+    for _ in range(4):
+        assert np.isinf(model.run(feeds, options=LIMITS)["y"]).any()
+    with pytest.raises(InputError, match="memory limit"):
+        model.run(feeds, options=RunOptions(memory_limit=100))
+    with pytest.raises(RunCancelled):
+        model.run(feeds, options=RunOptions(cancelled=lambda: True))
+    assert model.run(feeds, options=RunOptions(profile=True)).profile
