@@ -55,7 +55,7 @@ spec:
             - name: TENSERVE_SHUTDOWN_DELAY
               value: "5"
             - name: TENSERVE_CACHE_MAX_BYTES
-              value: 8G
+              value: 8GiB
             - name: TENSERVE_LOG_FORMAT
               value: json
           # The CPU limit sets the number of threads, and the memory limit the budget for runs.
