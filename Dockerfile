@@ -5,8 +5,8 @@ FROM ${BASE} AS build
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1
 RUN python -m venv /opt/tenserve
 WORKDIR /source
-COPY requirements/runtime.txt requirements/
-RUN /opt/tenserve/bin/pip install --only-binary :all: --no-deps -r requirements/runtime.txt
+COPY requirements/runtime.txt requirements/image.txt requirements/
+RUN /opt/tenserve/bin/pip install --only-binary :all: --no-deps -r requirements/image.txt
 COPY pyproject.toml README.md ./
 COPY engine engine
 COPY app app
@@ -34,7 +34,8 @@ ENV PATH=/opt/tenserve/bin:$PATH \
     TENSERVE_CACHE_DIR=/var/cache/tenserve
 # A number, so that Kubernetes can tell that it is not root.
 USER 10001:10001
-EXPOSE 8000
+# gRPC's port is opened by TENSERVE_GRPC_PORT=8001.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=120s \
     CMD ["python", "-IS", "/opt/tenserve/healthcheck.py"]
 # The cache is not a VOLUME: some builders would drop what an image built on this one puts there.

@@ -2,7 +2,7 @@
 
     .venv/bin/python scripts/check_no_compiler.py
 
-It asks pip for the pins that scripts/serve installs, and for what `pip install ".[grpc]"` chooses.
+It asks pip for the pins that scripts/serve installs, and for what it chooses with the extras.
 """
 
 import email
@@ -22,7 +22,7 @@ from packaging.version import Version
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHONS = ("3.11", "3.12", "3.13", "3.14")
-EXTRAS = ("grpc",)
+EXTRAS = ("grpc", "otel")
 
 
 def manylinux(machine: str) -> list[str]:

@@ -10,6 +10,7 @@ from packaging.utils import canonicalize_name
 
 ROOT = Path(__file__).parents[1]
 HEADER = "# Written by scripts/pin.py from pyproject.toml.\n"
+IMAGE_EXTRAS = ("grpc", "otel")
 
 
 def closure(requirements: Iterable[str]) -> set[str]:
@@ -35,9 +36,12 @@ def pins(names: set[str]) -> str:
 def main() -> None:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     runtime = closure(project["project"]["dependencies"])
-    development = closure(project["dependency-groups"]["dev"]) - runtime
+    optional = project["project"]["optional-dependencies"]
+    extras = closure(text for name in IMAGE_EXTRAS for text in optional[name]) - runtime
+    development = closure(project["dependency-groups"]["dev"]) - runtime - extras
     (ROOT / "requirements/runtime.txt").write_text(HEADER + pins(runtime))
-    (ROOT / "requirements/dev.txt").write_text(f"{HEADER}-r runtime.txt\n{pins(development)}")
+    (ROOT / "requirements/image.txt").write_text(f"{HEADER}-r runtime.txt\n{pins(extras)}")
+    (ROOT / "requirements/dev.txt").write_text(f"{HEADER}-r image.txt\n{pins(development)}")
 
 
 if __name__ == "__main__":

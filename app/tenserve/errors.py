@@ -44,6 +44,10 @@ class NotFound(ServiceError):
     reason = "not_found"
 
 
+class UnsupportedExtension(NotFound):
+    """One of Triton's extensions that this server lacks."""
+
+
 class Unavailable(ServiceError):
     """The server cannot take the request now; it may later."""
 

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import uvloop
 
-from tenserve.errors import Unavailable
+from tenserve.errors import SetupError, Unavailable
 from tenserve.http.server import HttpListener
 from tenserve.serving.access import is_loopback
 from tenserve.serving.service import Service
@@ -38,7 +38,19 @@ def run_host(service: Service) -> None:
     """Serve until SIGTERM or SIGINT. Raises `SetupError` if the server cannot start."""
     _raise_file_limit()
     _share_one_heap()
-    uvloop.run(_Host(service, [HttpListener(service)]).run())
+    uvloop.run(_serve(service))
+
+
+async def _serve(service: Service) -> None:
+    listeners: list[Listener] = [HttpListener(service)]
+    if service.settings.grpc_port is not None:
+        try:
+            from tenserve.grpc.server import GrpcListener
+        except ModuleNotFoundError:
+            raise SetupError("--grpc-port needs the extra: pip install 'tenserve[grpc]'") from None
+        # It opens first, so that whoever finds HTTP ready finds gRPC ready too.
+        listeners.insert(0, GrpcListener(service))
+    await _Host(service, listeners).run()
 
 
 class _Host:

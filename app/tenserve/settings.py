@@ -133,6 +133,9 @@ class Settings(ModelLimits):
 
     host: str = Field(default="127.0.0.1", min_length=1, description="The address to listen on.")
     port: int = Field(default=8000, ge=0, le=65535, description="The port; 0 takes any free one.")
+    grpc_port: int | None = Field(
+        default=None, ge=0, le=65535, description="Also serve gRPC, on this port; 0 takes any."
+    )
     ssl_certfile: FilePath | None = Field(
         default=None, description="Serve HTTPS with this certificate."
     )

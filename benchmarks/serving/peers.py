@@ -43,7 +43,7 @@ def triton(
             home / "bin" / "tritonserver",
             *("--model-repository", folder.parent, "--backend-directory", backends),
             *("--http-address", HOST, "--http-port", "PORT"),
-            *("--allow-grpc=false", "--allow-metrics=false"),
+            *("--grpc-address", HOST, "--grpc-port", "GRPC_PORT", "--allow-metrics=false"),
         ]
         env = {
             "MODEL": str(model),

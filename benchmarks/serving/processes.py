@@ -20,6 +20,7 @@ HOST = "127.0.0.1"
 class Running:
     pid: int
     port: int
+    grpc_port: int = 0
 
     @property
     def url(self) -> str:
@@ -52,14 +53,14 @@ class Running:
 
 @contextmanager
 def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> Iterator[Running]:
-    """Start a server and wait until it is ready. PORT in the command stands for a free port."""
-    with socket.create_server((HOST, 0)) as probe:
-        port = probe.getsockname()[1]
-    arguments = [str(port if word == "PORT" else word) for word in command]
+    """Start a server and wait until it is ready. PORT and GRPC_PORT stand for free ports."""
+    with socket.create_server((HOST, 0)) as first, socket.create_server((HOST, 0)) as second:
+        ports = {"PORT": first.getsockname()[1], "GRPC_PORT": second.getsockname()[1]}
+    arguments = [str(ports.get(word, word)) for word in command]
     environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **(env or {})}
     with tempfile.NamedTemporaryFile() as log:
         process = subprocess.Popen(arguments, stdout=log, stderr=log, env=environment)
-        server = Running(process.pid, port)
+        server = Running(process.pid, *ports.values())
         try:
             while not _is_ready(server):
                 if process.poll() is not None:
@@ -73,11 +74,12 @@ def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
             process.kill()
 
 
-def tenserve(*arguments: object) -> AbstractContextManager[Running]:
+def tenserve(*arguments: object, grpc: bool = False) -> AbstractContextManager[Running]:
     """A server whose cache is warm: with a cold one it would answer from numpy for a while."""
     prepare = [sys.executable, "-m", "tenserve", "prepare", *map(str, arguments)]
     subprocess.run(prepare, check=True, capture_output=True)
-    return running([sys.executable, "-m", "tenserve", "serve", "--port", "PORT", *arguments])
+    ports = ["--port", "PORT", *(["--grpc-port", "GRPC_PORT"] if grpc else [])]
+    return running([sys.executable, "-m", "tenserve", "serve", *ports, *arguments])
 
 
 def _is_ready(server: Running) -> bool:

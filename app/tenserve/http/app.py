@@ -5,7 +5,14 @@ import logging
 import time
 from collections.abc import Awaitable, Callable
 
-from tenserve.errors import BadKey, NotFound, ServiceError, Unavailable, WrongMethod
+from tenserve.errors import (
+    BadKey,
+    NotFound,
+    ServiceError,
+    Unavailable,
+    UnsupportedExtension,
+    WrongMethod,
+)
 from tenserve.http.exchange import JSON, Exchange, Message, Receive, Reply, Send
 from tenserve.http.origin import allowed_origins, check_origin
 from tenserve.http.router import Match, Router, plain_error
@@ -96,7 +103,7 @@ class Application:
             if extension := next(
                 filter(None, map(_UNSUPPORTED_EXTENSIONS.get, path.split("/"))), None
             ):
-                raise NotFound(f"the {extension} extension is not supported")
+                raise UnsupportedExtension(f"the {extension} extension is not supported")
             raise NotFound(f"there is no route {path!r:.200}; /docs lists the routes")
         allowed, method = match.route.method, exchange.scope["method"]
         if method != allowed and (allowed, method) != ("GET", "HEAD"):
@@ -113,7 +120,7 @@ def _error_reply(error: ServiceError, match: Match | None) -> Reply:
     elif isinstance(error, WrongMethod):
         headers.append((b"allow", error.allowed.encode()))
     document = match.route.error(error) if match else plain_error(error)
-    return Reply(write_json(document), headers, status_of(error))
+    return Reply(write_json(document), headers, status_of(error).http)
 
 
 def _with_cors(inner: Asgi, settings: Settings) -> Asgi:

@@ -3,8 +3,6 @@
 import asyncio
 import io
 import itertools
-import re
-import secrets
 import time
 from collections.abc import (
     AsyncIterable,
@@ -25,7 +23,7 @@ from msgspec import Struct
 
 from tenserve.errors import CallerGone, InvalidRequest, SlowSender, TooLarge
 from tenserve.http.encoding import chosen_encoding, deflated, inflated
-from tenserve.http.origin import is_local
+from tenserve.protocol.headers import credentials, is_local, request_id
 from tenserve.serving.budget import Hold
 from tenserve.serving.service import Service
 from tenserve.wire.documents import read_json
@@ -50,9 +48,6 @@ _CLOSE: Header = (b"connection", b"close")
 _QUICK_BODY = 2**17
 # What Python spends on a number in a list, or on the list itself.
 _ITEM_BYTES = 48
-_REQUEST_ID = re.compile(rb"[\w.:/+=@-]{1,128}")
-_ID_FORM = secrets.token_hex(4).encode() + b"-%x"
-_ids = itertools.count(1)
 
 
 class Shortcut(Protocol):
@@ -98,8 +93,7 @@ class Exchange:
         self.arrived = time.monotonic()
         self.hold = Hold(service.budget)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
-        given = self.headers.get(b"x-request-id")
-        self.id = given if given and _REQUEST_ID.fullmatch(given) else _ID_FORM % next(_ids)
+        self.id = request_id(self.headers)
         self.path_parameters: Mapping[str, str] = {}
         self.model_version: str | None = None
         self.status = 0
@@ -119,9 +113,7 @@ class Exchange:
         return given.partition(b";")[0].strip().lower().decode("latin-1")
 
     def credentials(self) -> Iterator[bytes]:
-        scheme, _, token = self.headers.get(b"authorization", b"").partition(b" ")
-        bearer = token.strip() if scheme.lower() == b"bearer" else None
-        return filter(None, (bearer, self.headers.get(b"x-api-key")))
+        return credentials(self.headers)
 
     def is_local(self) -> bool:
         return is_local((self.scope.get("client") or ("",))[0], self.headers)

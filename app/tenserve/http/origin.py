@@ -1,13 +1,11 @@
-"""Where an HTTP request came from: which web page, and whether straight from this machine."""
+"""Which web pages may call the server."""
 
 from collections.abc import Mapping
-from urllib.parse import urlsplit
 
 from tenserve.errors import AccessDenied
-from tenserve.serving.access import ip_address, is_loopback
+from tenserve.protocol.headers import is_public_name
+from tenserve.serving.access import is_loopback
 from tenserve.settings import Settings
-
-_PROXY_HEADERS = {b"forwarded", b"x-forwarded-for", b"x-real-ip"}
 
 
 def allowed_origins(settings: Settings) -> list[str]:
@@ -20,25 +18,6 @@ def check_origin(headers: Mapping[bytes, bytes], settings: Settings) -> None:
     if origin in allowed or "*" in allowed:
         return
     host = headers.get(b"host", b"").decode("latin-1").lower()
-    is_rebound = is_loopback(settings.host) and not settings.api_key and _is_public_name(host)
+    is_rebound = is_loopback(settings.host) and not settings.api_key and is_public_name(host)
     if origin.partition("://")[2] != host or is_rebound:
         raise AccessDenied(f"pages from {origin!r:.200} need to be listed in --cors-origins")
-
-
-def is_local(peer: str, headers: Mapping[bytes, bytes]) -> bool:
-    """Whether a request came straight from this machine, and not through a proxy on it."""
-    address = ip_address(peer)
-    return (
-        (address is None or address.is_loopback)
-        and not _is_public_name(headers.get(b"host", b"").decode("latin-1"))
-        and _PROXY_HEADERS.isdisjoint(headers)
-    )
-
-
-def _is_public_name(host: str) -> bool:
-    """Whether a stranger could have pointed this Host at 127.0.0.1."""
-    try:
-        name = urlsplit(f"//{host}").hostname or ""
-    except ValueError:
-        return True
-    return "." in name and not ip_address(name) and not name.endswith(".localhost")

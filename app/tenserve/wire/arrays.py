@@ -110,7 +110,7 @@ def _read_slice(name: str, part: bytes, count: int, dtype: DType) -> Array:
         values = np.array([_checked(name, item, dtype) for item in _items(name, text)], wide)
     if len(values) != count:
         raise _ragged(name)
-    return values if dtype == wide else _narrowed(name, values, dtype)
+    return values if dtype == wide else narrowed(name, values, dtype)
 
 
 def _packed(text: bytes, dtype: DType) -> Array | None:
@@ -148,7 +148,8 @@ def _widest(dtype: DType) -> DType:
     return np.dtype(np.int64 if allowed.start else np.uint64)
 
 
-def _narrowed(name: str, values: Array, dtype: DType) -> Array:
+def narrowed(name: str, values: Array, dtype: DType) -> Array:
+    """The values in a narrower type, which must hold them all."""
     with np.errstate(all="ignore"):
         narrow = values.astype(dtype)
     changed = (

@@ -1,6 +1,7 @@
 """The protocol's binary form of a tensor: little-endian, row-major, text behind its length."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -37,16 +38,26 @@ def _read_strings(name: str, data: memoryview, count: int, reserve: Reserve) -> 
             reserve(0)
         start = end + 4
         end = start + int.from_bytes(data[end:start], "little")
-        try:
-            strings.append(str(data[start:end], "utf-8"))
-        except UnicodeDecodeError as error:
-            raise InvalidRequest(f"input {name!r} must be UTF-8 text: {error}") from None
+        strings.append(_text(name, data[start:end]))
     if end != len(data) or len(strings) != count:
         raise InvalidRequest(
             f"input {name!r} must hold {count} strings, each behind a 4-byte length, "
             f"but its {len(data)} bytes do not"
         )
     return np.array(strings, TEXT)
+
+
+def read_texts(name: str, items: Sequence[bytes], reserve: Reserve) -> Array:
+    """Strings that came apart, not behind their lengths."""
+    reserve(len(items) * _STRING_BYTES)
+    return np.array([_text(name, item) for item in items], TEXT)
+
+
+def _text(name: str, data: bytes | memoryview) -> str:
+    try:
+        return str(data, "utf-8")
+    except UnicodeDecodeError as error:
+        raise InvalidRequest(f"input {name!r} must be UTF-8 text: {error}") from None
 
 
 def binary_view(array: Array) -> memoryview:

@@ -8,6 +8,7 @@ HEADER_LENGTH = "inference-header-content-length"
 
 _Count = Annotated[int, Meta(ge=0)]
 _Dimension = Annotated[int, Meta(ge=0, le=2**31 - 1)]
+Shape = Annotated[tuple[_Dimension, ...], Meta(max_length=32)]
 
 
 class RequestParameters(Struct, frozen=True):
@@ -42,7 +43,7 @@ class TensorParameters(Struct, frozen=True):
 
 class Tensor(Struct):
     name: str
-    shape: Annotated[tuple[_Dimension, ...], Meta(max_length=32)]
+    shape: Shape
     datatype: str
     data: Annotated[Raw, Meta(description="The elements in row-major order, flat or nested.")] = (
         field(default_factory=Raw)

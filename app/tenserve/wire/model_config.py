@@ -60,5 +60,6 @@ ENUMS = {
     "ControlKind": [f"CONTROL_SEQUENCE_{kind}" for kind in ("START", "READY", "END", "CORRID")],
 }
 
-POOL.Add(describe_file(FILE, _MESSAGES, ENUMS))
+# proto2 is the same on the wire, but tells 0 from an absent field.
+POOL.Add(describe_file(FILE, _MESSAGES, ENUMS, syntax="proto2"))
 ModelConfigMessage = message_class("ModelConfig")

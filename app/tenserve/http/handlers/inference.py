@@ -6,20 +6,27 @@ from itertools import chain
 from typing import Any
 
 import numpy as np
-from msgspec import Struct
 
 from tenserve.errors import InvalidRequest
 from tenserve.http.exchange import Exchange, Reply
 from tenserve.http.handlers.records import DecodedRecords, answer_records, is_csv, predict_csv
 from tenserve.protocol.examples import example_inputs
+from tenserve.protocol.inference import (
+    QUICK_OUTPUT,
+    DecodedRequest,
+    Encode,
+    answer_request,
+    is_quick,
+    output_tensors,
+    report_parameters,
+)
 from tenserve.protocol.parameters import (
     PLAIN_TENSOR,
     apply_parameters,
-    reports_of,
     tensor_parameters,
 )
-from tenserve.protocol.tensors import input_layout, input_value, output_tensor
-from tenserve.serving.calls import Answer, Call
+from tenserve.protocol.tensors import input_layout, input_value
+from tenserve.serving.calls import Answer
 from tenserve.serving.model import ServedModel
 from tenserve.serving.request import Request
 from tenserve.serving.service import Service
@@ -36,16 +43,11 @@ from tenserve.wire.messages import (
     PredictResponse,
     RequestParameters,
     Tensor,
-    TensorParameters,
 )
-from tenserve.wire.values import find_input, read_inputs
+from tenserve.wire.values import read_inputs
 from tenserve.wire.writing import write_json
 from tenserve_engine import ValueSpec
 
-# Up to these sizes, about a millisecond's work, codecs run on the event loop.
-_QUICK_TENSORS_BODY = 2**17
-_QUICK_OTHER_BODY = 2**11
-_QUICK_OUTPUT = 2**17
 _MAX_EXAMPLE_BYTES = 2**14
 # The most text that a byte of a tensor becomes: "-128," or "false,".
 _TEXT_PER_BYTE = 6
@@ -54,18 +56,7 @@ _HEADER_LENGTH = HEADER_LENGTH.encode()
 _OCTETS = (b"content-type", b"application/octet-stream")
 
 
-class DecodedRequest(Struct):
-    """A request in either form."""
-
-    inputs: dict[str, Any]
-    outputs: dict[str, TensorParameters]
-    """The outputs in the order to answer in; empty for all of the model's."""
-    parameters: RequestParameters
-    id: str | None = None
-
-
 Decode = Callable[[bytes, Exchange, Request, int], DecodedRequest | DecodedRecords]
-Encode = Callable[[DecodedRequest, Request, Answer, dict[str, Any]], Reply]
 
 
 async def infer(service: Service, exchange: Exchange) -> Reply:
@@ -98,11 +89,12 @@ def infer_example(model: ServedModel) -> dict[str, Any] | None:
     return {"inputs": tensors}
 
 
-async def _answer(service: Service, exchange: Exchange, decode: Decode, encode: Encode) -> Reply:
+async def _answer(
+    service: Service, exchange: Exchange, decode: Decode, encode: Encode[Reply]
+) -> Reply:
     async with service.request(*exchange.model_address, exchange) as request:
         body = await exchange.read_body()
-        only_tensors = request.model.takes_only_tensors
-        quick = len(body) <= (_QUICK_TENSORS_BODY if only_tensors else _QUICK_OTHER_BODY)
+        quick = is_quick(request.model, len(body))
         depth = service.settings.max_json_depth
         if quick:
             decoded = decode(body, exchange, request, depth)
@@ -111,16 +103,8 @@ async def _answer(service: Service, exchange: Exchange, decode: Decode, encode: 
         del body
         if isinstance(decoded, DecodedRecords):
             return exchange.compressed(await answer_records(request, decoded))
-        asked = decoded.parameters
-        call = Call(decoded.inputs, frozenset(decoded.outputs), asked.profile, asked.trace_nan)
-        call.is_large = not quick
-        answer = await request.infer(call)
-        reports = reports_of(call, answer)
-        if answer.size <= _QUICK_OUTPUT:
-            return exchange.compressed(encode(decoded, request, answer, reports))
-        # While a slow reader takes the outputs, the inputs are gone.
-        request.release(exchange.hold.size - answer.size)
-        return exchange.compressed(await request.compute(encode, decoded, request, answer, reports))
+        reply = await answer_request(request, decoded, encode, is_large=not quick)
+        return exchange.compressed(reply)
 
 
 def _decode_predict(
@@ -151,7 +135,7 @@ def _encode_predict(
         document["first_nan"] = reports["first_nan"]
     if decoded.id is not None:
         document["id"] = decoded.id
-    return Reply.json(document, large=answer.size > _QUICK_OUTPUT)
+    return Reply.json(document, large=answer.size > QUICK_OUTPUT)
 
 
 def _decode_infer(
@@ -170,10 +154,8 @@ def _decode_infer(
     decoded = DecodedRequest({}, {}, apply_parameters(request, message.parameters), message.id)
     binary = memoryview(body)[length:]
     for tensor in message.inputs:
-        if tensor.name in decoded.inputs:
-            raise InvalidRequest(f"input {tensor.name!r} is given twice")
+        spec = decoded.next_input(request.model, tensor.name)
         size = tensor_parameters(tensor.parameters).binary_data_size
-        spec = find_input(request.model.settable_inputs, tensor.name)
         data = None if size is None else binary[:size]
         if data is not None and len(data) != size:
             raise InvalidRequest(
@@ -193,14 +175,10 @@ def _decode_infer(
 def _encode_infer(
     decoded: DecodedRequest, request: Request, answer: Answer, reports: dict[str, Any]
 ) -> Reply:
-    model, large = request.model, answer.size > _QUICK_OUTPUT
+    model, large = request.model, answer.size > QUICK_OUTPUT
     document = InferResponse(model_name=model.name, model_version=model.version, outputs=[])
     blobs, bytes_in_json = [], 0
-    for name in decoded.outputs or answer.values:
-        if (value := answer.values[name]) is None:
-            continue
-        wanted = decoded.outputs.get(name, PLAIN_TENSOR)
-        array = output_tensor(model, name, value, wanted.classification)
+    for name, array, wanted in output_tensors(decoded, model, answer):
         output = OutputTensor(name=name, datatype=datatype_of(array.dtype), shape=array.shape)
         binary = wanted.binary_data
         if decoded.parameters.binary_data_output if binary is None else binary:
@@ -213,8 +191,7 @@ def _encode_infer(
     if decoded.id is not None:
         document["id"] = decoded.id
     if reports:
-        # The protocol allows only strings, numbers and booleans here.
-        document["parameters"] = {key: write_json(item).decode() for key, item in reports.items()}
+        document["parameters"] = report_parameters(reports)
     if not blobs:
         return Reply.json(document, large=large)
     # The JSON's length goes before it, so here it cannot be written a slice at a time.

@@ -1,0 +1,20 @@
+"""Ways to call a server that was started with `--grpc-port 0`."""
+
+import re
+
+import numpy as np
+import tritonclient.grpc as triton
+from tritonclient.utils import np_to_triton_dtype
+
+
+def grpc_address(server):
+    return re.search(r"gRPC at ([\d.:]+)", server.log)[1]
+
+
+def tensors(module=triton, **arrays):
+    """Inputs for one of tritonclient's modules. A list is taken as float32."""
+    arrays = {name: np.float32(x) if isinstance(x, list) else x for name, x in arrays.items()}
+    return [
+        module.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        for name, x in arrays.items()
+    ]
