@@ -3,6 +3,7 @@
 import hashlib
 import json
 import logging
+import sys
 import threading
 import time
 import zipfile
@@ -158,10 +159,11 @@ def _prebuilt(target: Target, name: str) -> bytes | None:
 
 @cache
 def fingerprint(target: Target) -> str:
-    """A hash of all that machine code depends on: the target, the compiler and the source."""
+    """A hash of all that machine code depends on: the target, Python, the compiler and the source."""
     tile = target.lanes, target.tile_rows, target.tile_vectors
     facts = TRIPLE, target.cpu, target.llvm_features, tile, llvmlite.__version__, GELU_EXPONENTS
-    digest = hashlib.sha256(repr(facts).encode())
+    # The thread pool reads Python's tuples, whose layout changed in 3.14.
+    digest = hashlib.sha256(repr((*facts, sys.implementation.cache_tag)).encode())
     # Reading numba's version from its file saves importing it, or scanning all that is installed.
     numba = find_spec("numba")
     if numba and numba.origin:

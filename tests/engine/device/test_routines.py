@@ -121,6 +121,16 @@ def test_the_profile_names_each_kernel_or_why_none_ran():
     ]
 
 
+def test_the_fingerprint_changes_with_python(monkeypatch):
+    """Machine code that was cached by Python 3.13 would crash 3.14."""
+    fingerprint = linker.fingerprint.__wrapped__
+    before = fingerprint(X86_TARGETS[0])
+    monkeypatch.setattr("sys.implementation.cache_tag", "cpython-399")
+    after = fingerprint(X86_TARGETS[0])
+    monkeypatch.undo()
+    assert after != before
+
+
 def test_the_fingerprint_changes_with_any_source_file(tmp_path, monkeypatch):
     for package in "device", "kernels":
         shutil.copytree(linker.ENGINE_FOLDER / package, tmp_path / package)
