@@ -18,7 +18,7 @@ from benchmarks.generation.streams import Refused, stream
 from benchmarks.serving.processes import Running, tenserve
 
 ROUNDS, CALLERS = 5, 12
-MOST_GROWTH_MIB = 32
+MOST_GROWTH_MIB = 16
 
 
 def one_request(server: Running, model: str, number: int) -> str:

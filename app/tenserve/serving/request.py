@@ -241,6 +241,9 @@ class Request:
             self._hang_up.remove_done_callback(self._on_hang_up)
         if self._timer:
             self._timer.cancel()
+        if self._error and self._error is not error:
+            # Its traceback leads back here, and that cycle would keep a replaced model in memory.
+            self._error.__traceback__ = None
         statistics, arrived, now = self.model.statistics, self.arrived, time.monotonic()
         if error is None:
             statistics.count_success(self.usage, arrived, now)
