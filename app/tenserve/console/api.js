@@ -31,8 +31,10 @@ export async function send(url, options = {}) {
 /** The response if it is a success. Otherwise, throws the server's own explanation. */
 export async function accepted(response) {
   if (response.ok) return response;
-  const { error } = await response.json().catch(() => ({}));
-  throw new RequestError(error ?? `The server answered ${response.status}.`, response.status);
+  // The routes of OpenAI and Cohere word their errors in those services' forms.
+  const { error, message } = await response.json().catch(() => ({}));
+  const cause = error?.message ?? error ?? message ?? `The server answered ${response.status}.`;
+  throw new RequestError(cause, response.status);
 }
 
 async function readText(url, options) {

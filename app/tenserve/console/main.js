@@ -49,8 +49,9 @@ function chosenEntry(route) {
   const name = route.model ?? (entries.find(isReady) ?? entries[0])?.name;
   const versions = entries.filter((entry) => entry.name === name);
   const pinned = versions.find((entry) => entry.version === route.version);
-  const entry = pinned ?? versions.findLast(isReady) ?? versions.at(-1);
-  return entry && { ...entry, isPinned: entry === pinned };
+  const answering = versions.findLast(isReady);
+  const entry = pinned ?? answering ?? versions.at(-1);
+  return entry && { ...entry, isPinned: entry === pinned, answers: entry === answering };
 }
 
 function render({ byServer }) {
@@ -60,8 +61,8 @@ function render({ byServer }) {
   const isNewName = chosen?.name !== open.entry?.name;
   document.title = chosen ? `${chosen.name} · tenserve` : "tenserve";
 
-  const { name, version, revision, state, isPinned } = chosen ?? { name: route.model };
-  const key = JSON.stringify([name, version, revision, state, isPinned]);
+  const { name, version, revision, state, isPinned, answers } = chosen ?? { name: route.model };
+  const key = JSON.stringify([name, version, revision, state, isPinned, answers]);
   if (key !== open.key) {
     open.page?.close?.();
     const before = byServer && !isNewName ? open.entry : undefined;
@@ -84,6 +85,7 @@ function newsOf(entry, route, before) {
     return `The server has no version ${route.version}, so this page shows version ${version}.`;
   }
   if (before?.state !== "READY" || state !== "READY") return undefined;
+  if (before.version === version && before.revision === entry.revision) return undefined;
   return before.version === version
     ? `This model was loaded again at ${format.timeOfDay()}. The page shows the new one.`
     : `Version ${version} took over from version ${before.version} at ${format.timeOfDay()}.`;

@@ -32,7 +32,7 @@ export function tableOf(value, spec) {
     nameOf,
     isFloat,
     isRagged: !keys && rows.some(({ cells }) => cells.length < width),
-    hasBest: isFloat && width > 1,
+    hasBest: isFloat && width > 1 && !spec?.isEmbedding,
     bestTitle: labels ? "Best class" : "Largest at",
     bestOf: (cells) => largestIn(cells, 1).map(nameOf)[0] ?? "none",
   };

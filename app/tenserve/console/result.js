@@ -1,11 +1,13 @@
-// An answer of /predict: its reports and its outputs.
+// Fetches an answer, and shows it if the page can bear its size.
 
+import { accepted, fromNetwork } from "./api.js";
 import { h } from "./dom.js";
 import { saveButton } from "./files.js";
 import * as format from "./format.js";
 import { parseJson } from "./json.js";
 import { outputView } from "./output.js";
 import { profileCard } from "./profile.js";
+import { confirmed } from "./repository.js";
 import { linkTo } from "./route.js";
 import { card, empty, growing, notice } from "./widgets.js";
 
@@ -13,17 +15,40 @@ import { card, empty, growing, notice } from "./widgets.js";
 const MAX_PARSED_BYTES = 8e6;
 const MAX_REPORT_BYTES = 4e6;
 
-/** `blob` is the answer's body, and `seconds` the time that it took to come. */
-export async function resultCards(model, { blob, seconds }) {
-  const fits = blob.size <= MAX_PARSED_BYTES;
-  const answer = fits ? parseJson(await blob.text()) : await reportsAtEnd(blob);
-  const time = h("span.muted.small", `${format.duration(seconds)} round trip`);
-  const result = card(
-    ["Result", time, saveButton("Save answer", "answer.json", () => blob)],
+/** Sends a run's request. Resolves to the answer's `blob`, and the `seconds` that it took. */
+export function fetchAnswer({ send, signal }, url, options) {
+  const answer = async () => {
+    const started = performance.now();
+    const response = await accepted(await send(url, options));
+    const blob = await fromNetwork(response.blob());
+    return { blob, seconds: (performance.now() - started) / 1000 };
+  };
+  return confirmed(answer(), signal);
+}
+
+/** The card for what `fetchAnswer` gave. `render` gets the answer, unless it is too large. */
+export async function answerCard(reply, render) {
+  const { blob } = reply;
+  return resultCard(reply, fits(blob) ? render(parseJson(await blob.text())) : tooLarge(blob));
+}
+
+/** The cards for an answer of tensors: its profile, its trace and its outputs. */
+export async function tensorCards(model, reply) {
+  const { blob } = reply;
+  const answer = fits(blob) ? parseJson(await blob.text()) : await reportsAtEnd(blob);
+  const result = resultCard(
+    reply,
     "first_nan" in answer && nanNotice(model, answer.first_nan),
-    fits ? outputList(model, answer.outputs) : tooLarge(blob),
+    fits(blob) ? outputList(model, answer.outputs) : tooLarge(blob),
   );
   return [answer.profile && profileCard(model, answer.profile.nodes), result];
+}
+
+const fits = (blob) => blob.size <= MAX_PARSED_BYTES;
+
+function resultCard({ blob, seconds }, ...contents) {
+  const time = h("span.muted.small", `${format.duration(seconds)} round trip`);
+  return card(["Result", time, saveButton("Save answer", "answer.json", () => blob)], contents);
 }
 
 /** The profile and the trace follow the outputs, so they can be read without them. */
@@ -44,7 +69,7 @@ function outputList(model, outputs) {
 }
 
 function tooLarge(blob) {
-  const hint = "Save the answer to read it elsewhere, or name fewer outputs.";
+  const hint = "Save the answer to read it elsewhere, or ask for less.";
   return empty(`At ${format.bytes(blob.size)}, the answer is too large to show`, hint);
 }
 

@@ -19,9 +19,9 @@ const MAX_INLINE_BODY = 4000;
  * - `show(...elements)`, which replaces the results, as often as a stream needs;
  * - `signal`, which aborts on Cancel, on the next run and when the page closes.
  */
-export function createRunner(placeholder) {
+export function createRunner(placeholder, cancelLabel = "Cancel") {
   const elapsed = h("span.muted", { "aria-hidden": true });
-  const cancelButton = h("button", { type: "button", onclick: cancel }, "Cancel");
+  const cancelButton = h("button", { type: "button", onclick: cancel }, cancelLabel);
   const progress = h("div.progress", { role: "status" }, h("p", "Running ", elapsed), cancelButton);
   const outdated = h("p.outdated", "The request has changed since it was sent.");
   const output = h("div.stack");
@@ -89,11 +89,11 @@ export function createRunner(placeholder) {
     );
   }
 
-  function clear() {
+  function clear(contents = placeholder) {
     run.abort();
     end();
     [hasRun, outdated.hidden] = [false, true];
-    fill(output, placeholder);
+    fill(output, contents);
     fill(curl);
   }
 
@@ -120,7 +120,8 @@ function failure(error, retry) {
 function curlCard(url, { method, body, headers }) {
   const isText = typeof body === "string";
   const isInline = isText && body.length <= MAX_INLINE_BODY && !body.startsWith("@");
-  const fileName = body?.name ?? "request.json";
+  const fileName =
+    body?.name ?? (/csv/.test(headers["Content-Type"]) ? "rows.csv" : "request.json");
   const data = isInline
     ? `-d ${format.shellQuote(body)}`
     : `--data-binary ${format.shellQuote(`@${fileName}`)}`;

@@ -1,13 +1,12 @@
 // A form for /predict, with each input as JSON. It starts from a valid example.
 
-import { accepted, fetchExample, fromNetwork, pathOf } from "./api.js";
+import { fetchExample, pathOf } from "./api.js";
 import { dimensionControls } from "./dimensions.js";
 import { fill, h, latest } from "./dom.js";
 import { fileButton, textOf } from "./files.js";
 import { showProblem } from "./problems.js";
-import { confirmed } from "./repository.js";
 import { readRequest } from "./request-file.js";
-import { resultCards } from "./result.js";
+import { fetchAnswer, tensorCards } from "./result.js";
 import { linkTo, redirect } from "./route.js";
 import { stored } from "./storage.js";
 import { tensorField } from "./tensor-field.js";
@@ -105,16 +104,12 @@ export function tensorForm(model, runner) {
   function submit(event) {
     event.preventDefault();
     const profile = event.submitter?.value === "profile";
-    runner.run(async ({ signal, send, show }) => {
+    runner.run(async (run) => {
       await loading;
-      const body = requestBody(profile);
-      const answer = async () => {
-        const started = performance.now();
-        const response = await accepted(await send(`${pathOf(model)}/predict`, { body }));
-        const blob = await fromNetwork(response.blob());
-        return { blob, seconds: (performance.now() - started) / 1000 };
-      };
-      show(await resultCards(model, await confirmed(answer(), signal)));
+      const reply = await fetchAnswer(run, `${pathOf(model)}/predict`, {
+        body: requestBody(profile),
+      });
+      run.show(await tensorCards(model, reply));
     });
   }
 
@@ -123,7 +118,7 @@ export function tensorForm(model, runner) {
     if (!route.output) return;
     if (route.output !== outputs.value) runner.outdate();
     setOptions({ outputs: route.output });
-    redirect(linkTo(model, "run"));
+    redirect(linkTo(model, "run", { form: "tensors" }));
   }
 
   setOptions(options.get());

@@ -48,9 +48,9 @@ export function figure(label, value, note) {
   return h("div.figure", h("span.eyebrow", label), h("strong", value), h("span.muted", note));
 }
 
-/** A horizontal bar chart of `{label, note, value, text, href}` rows. */
-export function bars(rows) {
-  const largest = rows.reduce((most, row) => Math.max(most, row.value), 0) || 1;
+/** A horizontal bar chart of `{label, note, value, text, href}` rows. A whole bar is `full` or more. */
+export function bars(rows, full = 0) {
+  const largest = rows.reduce((most, row) => Math.max(most, row.value), full) || 1;
   const items = rows.map(({ label, note, value, text, href }) => {
     const width = `${(100 * value) / largest}%`;
     return h(
