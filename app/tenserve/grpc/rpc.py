@@ -53,6 +53,18 @@ class Rpc:
         """Whether the request failed after it may have changed a sequence's state."""
         self.status = "OK"
 
+    @property
+    def operation(self) -> str:
+        return self.method
+
+    def span_attributes(self, error: ServiceError | None) -> dict[str, str | int]:
+        return {
+            "rpc.system.name": "grpc",
+            "rpc.method": self.method,
+            "rpc.status_code": self._status_of(error) if error else "OK",
+            "tenserve.request.id": self.id,
+        }
+
     def credentials(self) -> Iterator[bytes]:
         return credentials(self.headers)
 
@@ -94,10 +106,7 @@ class Rpc:
     def refusal(self, cause: Exception) -> str:
         """Count an error and note its status. Returns the text for the caller."""
         error = self._service.refusal(cause, self.id)
-        self.status = status_of(error).grpc
-        if self.status == "UNAVAILABLE" and self.may_have_advanced:
-            # Clients retry UNAVAILABLE by themselves, which would repeat the step.
-            self.status = "ABORTED"
+        self.status = self._status_of(error)
         return str(error).encode()[:_LONGEST_DETAILS].decode(errors="ignore")
 
     def end_call(self, details: str) -> None:
@@ -114,6 +123,11 @@ class Rpc:
             fields = {"path": f"/{self.method}", "status": self.status, "ms": milliseconds}
             extra = fields | {"method": "gRPC", "request_id": self.id}
             _log.info("gRPC %(path)s %(status)s %(ms)g ms", fields, extra=extra)
+
+    def _status_of(self, error: ServiceError) -> str:
+        status = status_of(error).grpc
+        # Clients retry UNAVAILABLE by themselves, which would repeat the step.
+        return "ABORTED" if status == "UNAVAILABLE" and self.may_have_advanced else status
 
 
 def malformed(error: DecodeError) -> InvalidRequest:

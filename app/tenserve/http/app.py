@@ -82,7 +82,7 @@ class Application:
             if not service.started:
                 # Under a host that has no lifespan, the first request loads the models.
                 await asyncio.shield(service.start())
-            route, exchange.path_parameters = self._admit(exchange, match, path)
+            route, exchange.template, exchange.path_parameters = self._admit(exchange, match, path)
             reply = await route.handler(service, exchange)
             if reply is not None:
                 await exchange.reply(reply if isinstance(reply, Reply) else Reply.json(reply))

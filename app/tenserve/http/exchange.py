@@ -21,12 +21,13 @@ from urllib.parse import parse_qs
 import msgspec
 from msgspec import Struct
 
-from tenserve.errors import CallerGone, InvalidRequest, SlowSender, TooLarge
+from tenserve.errors import CallerGone, InvalidRequest, ServiceError, SlowSender, TooLarge
 from tenserve.http.encoding import chosen_encoding, deflated, inflated
 from tenserve.protocol.headers import credentials, is_local, request_id
 from tenserve.serving.budget import Hold
 from tenserve.serving.service import Service
 from tenserve.wire.documents import read_json
+from tenserve.wire.status import status_of
 from tenserve.wire.writing import json_slices, write_json
 
 T = TypeVar("T")
@@ -85,7 +86,7 @@ class Exchange:
             "hold",
             "id",
         ),
-        *("model_version", "path_parameters", "scope", "status"),
+        *("model_version", "path_parameters", "scope", "status", "template"),
     )
 
     def __init__(self, service: Service, scope: Message, receive: Receive, send: Send) -> None:
@@ -94,6 +95,8 @@ class Exchange:
         self.hold = Hold(service.budget)
         self.headers: dict[bytes, bytes] = dict(scope["headers"])
         self.id = request_id(self.headers)
+        self.template = ""
+        """The route's path, with the names of its parameters."""
         self.path_parameters: Mapping[str, str] = {}
         self.model_version: str | None = None
         self.status = 0
@@ -111,6 +114,20 @@ class Exchange:
         """The body's content type, without its parameters."""
         given = self.headers.get(b"content-type", b"")
         return given.partition(b";")[0].strip().lower().decode("latin-1")
+
+    @property
+    def operation(self) -> str:
+        return f"{self.scope['method']} {self.template}"
+
+    def span_attributes(self, error: ServiceError | None) -> dict[str, str | int]:
+        return {
+            "http.request.method": self.scope["method"],
+            "http.route": self.template,
+            "http.response.status_code": self.status or (status_of(error).http if error else 200),
+            "url.path": self.scope["path"][:300],
+            "url.scheme": self.scope.get("scheme", "http"),
+            "tenserve.request.id": self.id.decode(),
+        }
 
     def credentials(self) -> Iterator[bytes]:
         return credentials(self.headers)

@@ -59,12 +59,15 @@ class Route:
 
 class Match(NamedTuple):
     route: Route
+    template: str
     parameters: Mapping[str, str]
 
 
 class Router:
     def __init__(self, routes: Sequence[Route]) -> None:
-        self._patterns = [(_pattern(path), route) for route in routes for path in route.templates]
+        self._patterns = [
+            (_pattern(path), path, route) for route in routes for path in route.templates
+        ]
         self._remembered = lru_cache(_REMEMBERED_PATHS)(self._find)
 
     def match(self, method: str, path: str) -> Match | None:
@@ -78,9 +81,9 @@ class Router:
         return next(exact, matches[0] if matches else None)
 
     def _matches(self, path: str) -> Iterator[Match]:
-        for pattern, route in self._patterns:
+        for pattern, template, route in self._patterns:
             if found := pattern.fullmatch(path):
-                yield Match(route, found.groupdict())
+                yield Match(route, template, found.groupdict())
 
 
 def _pattern(template: str) -> re.Pattern[str]:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct
 
+from tenserve.errors import ServiceError
 from tenserve.serving.budget import Hold
 from tenserve_engine import RunResult
 
@@ -19,6 +20,15 @@ class Caller(Protocol):
     """The request's bytes. The protocol closes it once the reply has been sent."""
     model_version: str | None
     """The version that answers, which the service sets for the protocol to report."""
+    headers: dict[bytes, bytes]
+    """Its headers or metadata, by names in lower case."""
+
+    @property
+    def operation(self) -> str:
+        """The route or method that it called, as the name of a span."""
+
+    def span_attributes(self, error: ServiceError | None) -> dict[str, str | int]:
+        """The request and its outcome, by OpenTelemetry's conventions for the protocol."""
 
     def credentials(self) -> Iterable[bytes]:
         """The API keys that the request presents."""

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from types import TracebackType
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeVar
 
 from tenserve.errors import (
     CallerGone,
@@ -33,6 +33,11 @@ from tenserve.serving.statistics import Usage
 from tenserve.wire.values import list_names
 from tenserve_engine import InputError
 
+if TYPE_CHECKING:
+    from opentelemetry.trace import Span
+
+    from tenserve.serving.tracing import Tracer
+
 T = TypeVar("T")
 
 DEFAULT_PRIORITY = 5
@@ -46,6 +51,7 @@ class Core(NamedTuple):
     dispatcher: Dispatcher
     access: Access
     in_flight: set["Request"]
+    tracer: "Tracer | None"
 
 
 class Request:
@@ -55,7 +61,7 @@ class Request:
     """
 
     __slots__ = (
-        *("_address", "_awaited", "_core", "_error", "_hang_up", "_timer"),
+        *("_address", "_awaited", "_core", "_error", "_hang_up", "_parent_span", "_span", "_timer"),
         *("arrived", "caller", "deadline", "model", "priority", "sequence", "usage"),
     )
     model: ServedModel
@@ -71,9 +77,17 @@ class Request:
         self._error: ServiceError | None = None
         self._hang_up: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
+        self._span: Span | None = None
+        self._parent_span: Span | None = None
 
     async def __aenter__(self) -> Self:
-        self.model = model = await self._core.repository.lease(*self._address)
+        if tracer := self._core.tracer:
+            self._span = tracer.begin(self.caller, self.arrived, self._parent_span)
+        try:
+            self.model = model = await self._core.repository.lease(*self._address)
+        except BaseException as error:
+            self._end_span(None, error)
+            raise
         self._core.in_flight.add(self)
         self.caller.model_version = self.caller.model_version or model.version
         try:
@@ -247,10 +261,24 @@ class Request:
         statistics, arrived, now = self.model.statistics, self.arrived, time.monotonic()
         if error is None:
             statistics.count_success(self.usage, arrived, now)
-        elif isinstance(error, Exception):
-            statistics.count_failure(as_service_error(error).reason, now - arrived)
         else:
-            statistics.count_failure(CallerGone.reason, now - arrived)
+            statistics.count_failure(_as_told(error).reason, now - arrived)
+        if self._span:
+            self._end_span(self.model, error)
+
+    def _end_span(self, model: ServedModel | None, cause: BaseException | None) -> None:
+        tracer, span = self._core.tracer, self._span
+        if tracer is None or span is None:
+            return
+        error = None if cause is None else _as_told(cause)
+        attributes = {} if self._parent_span else self.caller.span_attributes(error)
+        if model:
+            attributes["tenserve.model.name"] = model.name
+            attributes["tenserve.model.version"] = model.version
+            attributes["tenserve.rows"] = self.usage.rows
+            if not model.pipeline:
+                tracer.add_stages(span, self.usage)
+        tracer.end(span, attributes, error)
 
     async def _wait_with_queue_timeout(self, tickets: list[RowTicket], seconds: float) -> None:
         def expire() -> None:
@@ -292,6 +320,7 @@ class Request:
             request = Request(self._core, step.model, step.version_name, self.caller)
             request.priority, request.deadline = self.priority, self.deadline
             request.arrived, request.sequence = time.monotonic(), self.sequence
+            request._parent_span = self._span
             async with request:
                 answer = await request.infer(step_call)
             self.usage.rows = max(self.usage.rows, request.usage.rows)
@@ -324,6 +353,11 @@ class Request:
         quick = ticket.output_bytes <= _QUICKLY_JOINED_BYTES
         whole = await self.compute(rejoined, results, self.model.engine.batching, quick=quick)
         ticket.results = {0: whole}
+
+
+def _as_told(cause: BaseException) -> ServiceError:
+    """A request that was cancelled has lost its caller."""
+    return as_service_error(cause) if isinstance(cause, Exception) else CallerGone()
 
 
 def _missing_inputs(model: ServedModel, call: Call) -> InvalidRequest:

@@ -2,11 +2,12 @@
 
 import asyncio
 import logging
+import os
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tenserve.errors import (
     REASONS,
@@ -27,6 +28,9 @@ from tenserve.serving.scheduling.dispatcher import Dispatcher
 from tenserve.serving.scheduling.policy import Capacity
 from tenserve.settings import Settings
 from tenserve_engine import available_threads
+
+if TYPE_CHECKING:
+    from tenserve.serving.tracing import Tracer
 
 T = TypeVar("T")
 
@@ -52,7 +56,7 @@ class Service:
         """Whether readiness is off for good. Requests are still admitted until `stop`."""
 
         capacity = Capacity(settings.threads or available_threads(), settings.max_run_memory)
-        self._core = Core(self.repository, Dispatcher(capacity), self.access, set())
+        self._core = Core(self.repository, Dispatcher(capacity), self.access, set(), _tracer())
         self._computations = ComputeLane()
         self._draining = False
 
@@ -83,6 +87,8 @@ class Service:
             request.abort(Unavailable("the server shut down before it could answer"))
         self._core.dispatcher.close()
         self.repository.close()
+        if self._core.tracer:
+            await self._core.tracer.close()
 
     def check_ready(self) -> None:
         """Raise `Unavailable` unless the server should be sent work."""
@@ -158,6 +164,29 @@ class Service:
         self.access.require(caller, Permission.ADMIN, "loading or unloading a model")
         if reason := self.settings.frozen_reason:
             raise AccessDenied(f"models cannot be loaded or unloaded here: {reason}")
+
+
+def _tracer() -> "Tracer | None":
+    """A tracer, if OpenTelemetry's variables name an endpoint and do not turn traces off."""
+    setting = os.environ.get
+    if (
+        not (
+            setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
+        )
+        or setting("OTEL_SDK_DISABLED", "").lower() == "true"
+        or setting("OTEL_TRACES_EXPORTER", "").lower() == "none"
+    ):
+        return None
+    # A platform may set the variables for every container, so they must not stop the server.
+    try:
+        from tenserve.serving.tracing import Tracer
+
+        return Tracer()
+    except ImportError:
+        _log.warning("no traces are sent; they need the extra: pip install 'tenserve[otel]'")
+    except ValueError as error:
+        _log.warning("no traces are sent: %s", error)
+    return None
 
 
 def _shutting_down() -> Unavailable:

@@ -246,6 +246,20 @@ def test_grpcs_own_deadline_ends_a_run(client):
 
 
 @only_grpc
+def test_cancelling_a_stream_ends_all_its_requests(client):
+    step = service_pb2.ModelInferRequest(
+        model_name="count",
+        inputs=[described("steps", ENDLESS["steps"])],
+        raw_input_contents=[ENDLESS["steps"].tobytes()],
+    )
+    call = client.channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
+    stream = call(iter([step.SerializeToString()] * 3), metadata=list(API.items()))
+    expect(client.server, running=2, queued=1)
+    stream.cancel()
+    expect(client.server, running=0, queued=0)
+
+
+@only_grpc
 def test_a_call_is_judged_before_its_message_arrives(client):
     over = threading.Event()
 
