@@ -6,9 +6,11 @@ services:
     build: ..
     ports:
       - 127.0.0.1:8000:8000
+      - 127.0.0.1:8001:8001
     environment:
       - TENSERVE_API_KEY
       - TENSERVE_ADMIN_KEY
+      - TENSERVE_GRPC_PORT=8001
       - TENSERVE_STRICT_READINESS=true
     volumes:
       # An empty volume, and so the demo, unless MODELS names a folder.
@@ -27,6 +29,7 @@ services:
       - 127.0.0.1:9090:9090
     volumes:
       - ./prometheus.yaml:/etc/prometheus/prometheus.yml:ro
+      - ./alerts.yaml:/etc/prometheus/alerts.yaml:ro
       - metrics:/prometheus
     configs:
       - source: api-key

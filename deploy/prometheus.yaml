@@ -1,6 +1,8 @@
 global:
   scrape_interval: 5s
 
+rule_files: [alerts.yaml]
+
 scrape_configs:
   - job_name: tenserve
     # The metrics need the API key, if the server has one.

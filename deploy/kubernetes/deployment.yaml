@@ -35,7 +35,11 @@ spec:
           ports:
             - name: http
               containerPort: 8000
+            - name: grpc
+              containerPort: 8001
           env:
+            - name: TENSERVE_GRPC_PORT
+              value: "8001"
             - name: TENSERVE_API_KEY
               valueFrom:
                 secretKeyRef:
