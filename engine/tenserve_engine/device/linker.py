@@ -159,7 +159,7 @@ def _prebuilt(target: Target, name: str) -> bytes | None:
 
 @cache
 def fingerprint(target: Target) -> str:
-    """A hash of all that machine code depends on: the target, Python, the compiler and the source."""
+    """A hash of all that machine code depends on: target, Python, compiler and source."""
     tile = target.lanes, target.tile_rows, target.tile_vectors
     facts = TRIPLE, target.cpu, target.llvm_features, tile, llvmlite.__version__, GELU_EXPONENTS
     # The thread pool reads Python's tuples, whose layout changed in 3.14.
