@@ -7,6 +7,8 @@ from pathlib import Path
 PYPROJECT = Path(__file__).resolve().parents[1] / "pyproject.toml"
 # Ray pins much of the rest, and the tests do not use it.
 UNTESTED_EXTRAS = {"ray"}
+# The generated code of later releases refuses to run on the lowest grpcio and protobuf.
+OLDER_TOOLS = ["tritonclient==2.60.0"]
 
 
 def lowest_requirements() -> list[str]:
@@ -15,7 +17,7 @@ def lowest_requirements() -> list[str]:
     for name, extra in settings["project"]["optional-dependencies"].items():
         if name not in UNTESTED_EXTRAS:
             requirements += extra
-    return [*map(at_lower_bound, requirements), *settings["dependency-groups"]["dev"]]
+    return [*map(at_lower_bound, requirements), *settings["dependency-groups"]["dev"], *OLDER_TOOLS]
 
 
 def at_lower_bound(requirement: str) -> str:

@@ -4,6 +4,7 @@ import asyncio
 from functools import partial
 
 from tenserve.errors import DeadlineExceeded
+from tenserve.grpc.bursts import Bursts
 from tenserve.grpc.rpc import Rpc
 from tenserve.grpc.schema import INFER_RESPONSE
 from tenserve.grpc.tensors import InferMessage, decode_request, encode_response, parse_request
@@ -21,8 +22,8 @@ _FINAL: bytes = _StreamResponse(
 ).SerializeToString()
 
 
-async def infer(service: Service, rpc: Rpc) -> bytes:
-    return await _answer(service, rpc, parse_request(rpc, await rpc.read()))
+async def infer(bursts: Bursts, service: Service, rpc: Rpc) -> bytes:
+    return await _answer(service, rpc, parse_request(rpc, await bursts.join(rpc.read())))
 
 
 async def stream_infer(service: Service, rpc: Rpc) -> None:

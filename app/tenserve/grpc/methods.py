@@ -11,6 +11,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from tenserve.errors import UnsupportedExtension
 from tenserve.grpc import handlers, inference
+from tenserve.grpc.bursts import Bursts
 from tenserve.grpc.rpc import Rpc
 from tenserve.grpc.schema import HEALTH, INFERENCE
 from tenserve.serving.access import Permission
@@ -22,11 +23,6 @@ FieldsHandler = Callable[[Service, Rpc, Any], Awaitable[handlers.Fields]]
 
 OPEN, API, ADMIN = Permission.OPEN, Permission.API, Permission.ADMIN
 
-_WITH_BYTES: dict[str, tuple[Permission, Handler]] = {
-    "ModelInfer": (API, inference.infer),
-    "ModelStreamInfer": (API, inference.stream_infer),
-    "Watch": (OPEN, handlers.watch_health),
-}
 _WITH_FIELDS: dict[str, tuple[Permission, FieldsHandler]] = {
     "Check": (OPEN, handlers.check_health),
     "ServerLive": (OPEN, handlers.server_live),
@@ -57,11 +53,16 @@ def method_handlers(service: Service) -> Iterator[grpc.GenericRpcHandler]:
     It then leaves the reading to us, so a caller without a key is refused before its message is
     buffered, and one that stalls meets the read timeout.
     """
+    with_bytes: dict[str, tuple[Permission, Handler]] = {
+        "ModelInfer": (API, partial(inference.infer, Bursts())),
+        "ModelStreamInfer": (API, inference.stream_infer),
+        "Watch": (OPEN, handlers.watch_health),
+    }
     for described in (INFERENCE, HEALTH):
         table = {}
         for method in described.methods:
-            if method.name in _WITH_BYTES:
-                permission, handler = _WITH_BYTES[method.name]
+            if method.name in with_bytes:
+                permission, handler = with_bytes[method.name]
             else:
                 permission, inner = _WITH_FIELDS[method.name]
                 handler = partial(_with_fields, method, inner)
