@@ -68,7 +68,7 @@ def download(python: str, platform: str, *requirements: str) -> list[Wheel]:
 
 def problems() -> Iterator[str]:
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    extras = [item for name in EXTRAS for item in project["optional-dependencies"].get(name, ())]
+    extras = [item for name in EXTRAS for item in project["optional-dependencies"][name]]
     chosen: dict[tuple[str, str], list[Wheel]] = {}
     for target in product(PYTHONS, PLATFORMS):
         print("Python {} on {}".format(*target), flush=True)
