@@ -62,7 +62,8 @@ def fused_gemm(edit: Editor, a: Value, b: Value) -> Replacement:
     attributes = edit.attributes(edit.result)
     listed = (attributes.pop(f"activation_{name}") for name in ("alpha", "beta", "gamma"))
     parameters, name = tuple(x for x in listed if x is not None), attributes.pop("activation")
-    y = edit.add("Gemm", a, b, *_inputs(edit, 2), **attributes)
+    # ONNX Runtime's takes a vector for one row, as the standard's did in opset 13.
+    (y,) = edit.add_node("Gemm", "", 13, [a, b, *_inputs(edit, 2)], attributes)
     return _activated(edit, y, name, parameters) if is_float32(a, b) else _NOT_FLOAT32
 
 

@@ -271,3 +271,10 @@ def test_the_demo_is_the_same_model_in_both_formats():
     assert twin.metadata.description == onnx.load_from_string(source).doc_string
     feeds = {"pixels": abs(normal(20, 64)) * 5}
     assert_same(twin.run(feeds), narrowed(run_onnxruntime(source, feeds)))
+
+
+@pytest.mark.parametrize(("opset", "shape"), [(13, (1, 2)), (29, (2,))])
+def test_a_gemm_of_a_vector_keeps_its_opsets_rank(tmp_path, opset, shape):
+    text = "g (float[3] x) => (y) { y = Gemm(x, w) }"
+    load(parse(text, opset, w=np.ones((3, 2), np.float32))).save(tmp_path / "m.rten")
+    assert load(tmp_path / "m.rten").run({"x": np.ones(3, np.float32)})["y"].shape == shape

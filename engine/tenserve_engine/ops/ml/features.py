@@ -26,6 +26,8 @@ def _check_per_feature(name: str, values: Array, x: Array) -> None:
 @op("Scaler", domain=ML, shape=like_input, rows=all_but_last)
 class Scaler:
     def __init__(self, *, offset: tuple[float, ...] = (), scale: tuple[float, ...] = ()) -> None:
+        if not offset and not scale:
+            raise OperatorError("it has neither an offset nor a scale")
         self._offset = np.array([offset or (0,)], FLOAT32)
         self._scale = np.array([scale or (1,)], FLOAT32)
 

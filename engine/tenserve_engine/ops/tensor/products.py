@@ -104,7 +104,7 @@ def gemm_rows(site: Site, position: int, axis: int) -> int | None:
     return None if axis == contracted else min(axis, rank - 2)
 
 
-@op("Gemm", since=7, shape=gemm_shape, rows=gemm_rows)
+@op("Gemm", since=7, until=28, shape=gemm_shape, rows=gemm_rows)
 def gemm(
     a: Array,
     b: Array,
@@ -131,6 +131,36 @@ def gemm(
         require_broadcast_to(c, result.shape, "C")
         result += widened(c) if beta == 1 else widened(c) * beta
     return rounded_to(result, a.dtype)
+
+
+def _any_rank_gemm_shape(site: Site) -> Shape:
+    shape = gemm_shape(site)
+    return shape[1:] if site.rank(0) == 1 else shape
+
+
+def _any_rank_gemm_rows(site: Site, position: int, axis: int) -> int | None:
+    if site.rank(0) > 1 or position == 2:
+        return gemm_rows(site, position, axis)
+    return 0 if position == 1 and gemm_rows(site, position, axis) is not None else None
+
+
+@op("Gemm", since=29, shape=_any_rank_gemm_shape, rows=_any_rank_gemm_rows)
+def any_rank_gemm(
+    a: Array,
+    b: Array,
+    c: Array | None = None,
+    /,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Array:
+    """From opset 29 a vector gives a vector, and is never transposed."""
+    if a.ndim != 1:
+        return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    row: Array = gemm(a, b, c, alpha=alpha, beta=beta, transB=transB)[0]
+    return row
 
 
 def _grouped_shape(site: Site) -> Shape:

@@ -230,3 +230,11 @@ def _dropout(build: Builder, node: Node) -> list[Value] | None:
         return [x, build("ConstantOfShape", build("Shape", x), value=np.ones(1, dtype_of(x)))]
     build.promote("ratio", 1)
     return None
+
+
+@rewrites("Gemm")
+def _gemm(build: Builder, node: Node) -> None:
+    """Before opset 29 a vector is one row, but the format's Gemm would keep it a vector."""
+    a = operand(node, 0)
+    if node.version < 29 and a.rank == 1:
+        node.inputs[0] = build("Unsqueeze", a, [0])
