@@ -74,12 +74,15 @@ def running(command: Sequence[object], env: Mapping[str, str] | None = None) -> 
             process.kill()
 
 
-def tenserve(*arguments: object, grpc: bool = False) -> AbstractContextManager[Running]:
+def tenserve(
+    *arguments: object, grpc: bool = False, checkout: Path | None = None
+) -> AbstractContextManager[Running]:
     """A server whose cache is warm: with a cold one it would answer from numpy for a while."""
+    env = {"PYTHONPATH": f"{checkout / 'app'}:{checkout / 'engine'}"} if checkout else {}
     prepare = [sys.executable, "-m", "tenserve", "prepare", *map(str, arguments)]
-    subprocess.run(prepare, check=True, capture_output=True)
+    subprocess.run(prepare, check=True, capture_output=True, env=os.environ | env)
     ports = ["--port", "PORT", *(["--grpc-port", "GRPC_PORT"] if grpc else [])]
-    return running([sys.executable, "-m", "tenserve", "serve", *ports, *arguments])
+    return running([sys.executable, "-m", "tenserve", "serve", *ports, *arguments], env)
 
 
 def _is_ready(server: Running) -> bool:

@@ -1,6 +1,6 @@
 """Requests a second beside other servers, by wrk, with JSON bodies. Servers take turns.
 
-python -m benchmarks.serving.throughput [--triton ENVIRONMENT] [--seconds 10] [--rounds 3]
+python -m benchmarks.serving.throughput [--triton ENVIRONMENT] [--against CHECKOUT] [--rounds 3]
 """
 
 import argparse
@@ -33,6 +33,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="zoo models that batch on axis 0")
     parser.add_argument("--triton", type=Path, help="an environment with nvidia-pytriton 0.7.0")
+    parser.add_argument("--against", type=Path, help="another checkout, to serve beside this one")
     parser.add_argument("--seconds", type=int, default=10)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -55,6 +56,8 @@ def compare(name: str, options: argparse.Namespace) -> None:
     body = write_json({"inputs": tensors})
 
     starters = {"tenserve": tenserve(f"model={path}"), "FastAPI + ORT": peers.fastapi(path)}
+    if options.against:
+        starters["Other checkout"] = tenserve(f"model={path}", checkout=options.against)
     if options.triton:
         starters["Triton + ORT"] = peers.triton(options.triton, path, inputs, outputs)
     with ExitStack() as stack:
