@@ -22,8 +22,6 @@ from tenserve.wire.datatypes import Array, datatype_of
 MODELS = ("sklearn-mlp", "resnet50")
 PROTOCOLS = ("http", "grpc")
 CONCURRENCIES = (1, 32)
-# perf_analyzer reports the mean of its last three windows.
-WINDOWS = 3
 
 
 def main() -> None:
@@ -31,7 +29,6 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=MODELS, help="zoo models that batch on axis 0")
     parser.add_argument("--perf-analyzer", required=True, help="docs/clients.md says how to get it")
     parser.add_argument("--triton", type=Path, help="an environment with nvidia-pytriton 0.7.0")
-    parser.add_argument("--seconds", type=float, default=5)
     parser.add_argument("--rounds", type=int, default=1)
     options = parser.parse_args()
     for name in options.models:
@@ -62,7 +59,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
                 found.append(rate(servers[label], protocol, count, inputs, options))
 
     medians = {key: statistics.median(found) for key, found in samples.items()}
-    print(f"\n{name}; medians of {options.rounds} rounds of {options.seconds:g} s\n")
+    print(f"\n{name}; medians of {options.rounds} rounds\n")
     print("| Server | Protocol | Concurrency | Requests/s | tenserve's ratio |")
     print("|---|---|--:|--:|--:|")
     for (label, protocol, count), found in medians.items():
@@ -94,7 +91,9 @@ def rate(
         *(options.perf_analyzer, "-m", "model", "-i", protocol, "-u", f"{HOST}:{port}"),
         f"--concurrency-range={count}",
         f"--max-threads={count}",
-        f"--measurement-interval={round(options.seconds / WINDOWS * 1000)}",
+        # It gives the mean of three windows, each of a second or until so many have been answered.
+        "--measurement-mode=count_windows",
+        f"--measurement-request-count={max(2 * count, 8)}",
         "--stability-percentage=999",
         *(f"--shape={name}:{','.join(map(str, x.shape[1:]))}" for name, x in inputs.items()),
     ]
