@@ -9,6 +9,7 @@ import { keptField, taskForm, textField } from "./task-form.js";
 import { card, quietButton } from "./widgets.js";
 
 const FOLLOW_PX = 40;
+const PAUSE_MS = 15;
 
 export function chatForm(model, runner) {
   const { chat: isChat, temperature: usualTemperature, max_tokens: usualLength } = model.task;
@@ -57,16 +58,16 @@ export function chatForm(model, runner) {
     if (isChat && message.value() === turns.at(-1).content) message.set("");
     let finish, usage;
     try {
-      for await (const chunk of eventsOf(response)) {
-        if (chunk.error) throw new Error(chunk.error.message);
-        const [choice] = chunk.choices;
-        const text = choice?.delta?.content ?? choice?.text;
-        if (text) meter.count();
-        [finish, usage] = [choice?.finish_reason ?? finish, chunk.usage ?? usage];
-        Object.assign(answer, {
-          content: answer.content + (text ?? ""),
-          note: meter.report(usage),
-        });
+      for await (const chunks of eventsOf(response)) {
+        for (const chunk of chunks) {
+          if (chunk.error) throw new Error(chunk.error.message);
+          const [choice] = chunk.choices;
+          const text = choice?.delta?.content ?? choice?.text;
+          if (text) meter.count();
+          [finish, usage] = [choice?.finish_reason ?? finish, chunk.usage ?? usage];
+          answer.content += text ?? "";
+        }
+        answer.note = meter.report(usage);
         view.update(answer);
         if (isChat)
           history.set([...turns, { ...answer, note: usage ? answer.note : "unfinished" }]);
@@ -148,15 +149,17 @@ function rateMeter() {
   };
 }
 
-/** The JSON documents of a stream of server-sent events. */
+/** The JSON documents of a stream of server-sent events: each time, all that have arrived. */
 async function* eventsOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let rest = "";
   for (let part; !(part = await fromNetwork(reader.read())).done;) {
     const events = (rest + part.value).split("\n\n");
     rest = events.pop();
-    for (const event of events) {
-      if (event.startsWith("data: {")) yield JSON.parse(event.slice("data: ".length));
-    }
+    yield events
+      .filter((event) => event.startsWith("data: {"))
+      .map((event) => JSON.parse(event.slice("data: ".length)));
+    // A fast model would otherwise keep the page from painting, and from hearing Stop.
+    await new Promise((resume) => setTimeout(resume, PAUSE_MS));
   }
 }
