@@ -236,5 +236,5 @@ def _dropout(build: Builder, node: Node) -> list[Value] | None:
 def _gemm(build: Builder, node: Node) -> None:
     """Before opset 29 a vector is one row, but the format's Gemm would keep it a vector."""
     a = operand(node, 0)
-    if node.version < 29 and a.rank == 1:
-        node.inputs[0] = build("Unsqueeze", a, [0])
+    if node.version < 29 and a.rank in (1, None):
+        node.inputs[0] = build("Flatten", a, axis=-1)
