@@ -18,6 +18,7 @@ from tenserve_engine.passes import (
     normalization,
     precision,
     products,
+    pushdown,
     quantized,
     standard_attention,
     vendor,
@@ -59,6 +60,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
     _apply(formulas.EPILOGUES, graph, operators)
+    _apply(pushdown.RULES, graph, operators)
 
 
 def keep_narrow(graph: Graph, operators: Registry, cache: Cache) -> None:

@@ -132,6 +132,13 @@ class Editor:
         self._added.append(node)
         return node.outputs
 
+    def move(self, node: Node, inputs: Sequence[Value | None]) -> Value:
+        """The output of a copy of `node` on other inputs, which answers for the same origins."""
+        (output,) = self.add_node(node.op_type, node.domain, node.version, inputs, node.attributes)
+        copy = producer_of(output)
+        copy.origins, copy.declined_fusions = node.origins, node.declined_fusions
+        return output
+
     def inline(self, subgraph: Graph) -> list[Value]:
         """Add the nodes of one of the root's subgraphs that has no inputs."""
         outer = dict(zip(subgraph.captures, self.root.captures, strict=True))
@@ -210,7 +217,9 @@ class Editor:
 
     def _inherit(self, removed: list[Node]) -> None:
         """Let the last new node answer for all that it replaced, but for shape arithmetic."""
+        moved = {node.origins for node in self._added} - {self.root.origins}
         work = [n for n in reversed(removed) if n is self.root or n.outputs[0].elements is None]
+        work = [n for n in work if n.origins not in moved or n.origins == self._added[-1].origins]
         origins = (origin for node in work for origin in node.origins)
         reasons = (reason for node in work for reason in node.declined_fusions)
         self._added[-1].origins = tuple(dict.fromkeys(origins))
