@@ -14,7 +14,6 @@ import os
 import re
 import statistics
 import subprocess
-import sys
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
@@ -46,8 +45,6 @@ def main() -> None:
     options = parser.parse_args()
     folder = Path(snapshot_download(MODEL))
     path = folder / "onnx" / ("model_quantized.onnx" if options.int8 else "model.onnx")
-    # A server whose kernels are not compiled yet answers from numpy meanwhile.
-    subprocess.run([sys.executable, "-m", "tenserve", "prepare", path], check=True)
     with tenserve(f"model={path}") as server:
         if options.bulk:
             asyncio.run(bulk(server, options.bulk))
@@ -148,7 +145,7 @@ async def connection(server: Running):
             b"content-length: %d\r\n\r\n%b" % (HOST.encode(), len(body), body)
         )
         head = await reader.readuntil(b"\r\n\r\n")
-        reply = await reader.readexactly(int(re.search(rb"content-length: (\d+)", head)[1]))
+        reply = await read_body(reader, head)
         if not head.startswith(b"HTTP/1.1 200"):
             raise SystemExit(reply.decode())
         items = json.loads(reply)["data"]
@@ -158,6 +155,17 @@ async def connection(server: Running):
         yield embed
     finally:
         writer.close()
+
+
+async def read_body(reader: asyncio.StreamReader, head: bytes) -> bytes:
+    """A large reply comes in chunks, of which the last is empty."""
+    if length := re.search(rb"content-length: (\d+)", head):
+        return await reader.readexactly(int(length[1]))
+    chunks = []
+    while not chunks or chunks[-1]:
+        size = int(await reader.readline(), 16)
+        chunks.append((await reader.readexactly(size + 2))[:-2])
+    return b"".join(chunks)
 
 
 async def call_singly(server: Running, texts: list[str]) -> list[np.ndarray]:
@@ -183,7 +191,7 @@ async def bulk(server: Running, count: int) -> None:
             start = time.perf_counter()
             await embed(["How do I reset my password?"])
             found.append((time.perf_counter() - start) * 1000)
-            memory.append(server.resident_mib())
+            memory.append(server.private_mib())
             await asyncio.sleep(0.1)
         return found
 
@@ -196,7 +204,7 @@ async def bulk(server: Running, count: int) -> None:
         busy = await latencies(embed_short, lambda _: not request.done())
         assert len(request.result()) == count
     print(f"\n{count} texts of {LIMIT} tokens took {time.perf_counter() - start:.0f} s.")
-    print(f"The server's resident memory went from {before:.0f} MiB to at most {max(memory):.0f}.")
+    print(f"The server's private memory went from {before:.0f} MiB to at most {max(memory):.0f}.")
     median, most = statistics.median(busy), max(busy)
     print(f"A short request takes {statistics.median(idle):.0f} ms when the server is idle.")
     print(
