@@ -23,7 +23,7 @@ JOBS_KEPT = 2048
 """The size of each planning function's cache of jobs."""
 POINTER = INT64
 """The element type of a region that holds addresses."""
-_CACHE_LINE = 64
+_REGION_ALIGNMENT = 64
 
 
 class Region(NamedTuple):
@@ -40,7 +40,7 @@ def lay_out(*regions: Region) -> list[int]:
     """The offset of each region and then the total, in the 4-byte elements of `scratch`."""
     offsets = [0]
     for elements, dtype in regions:
-        offsets.append(offsets[-1] + round_up(elements * dtype.itemsize, _CACHE_LINE) // 4)
+        offsets.append(offsets[-1] + round_up(elements * dtype.itemsize, _REGION_ALIGNMENT) // 4)
     return offsets
 
 

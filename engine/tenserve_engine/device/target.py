@@ -92,3 +92,5 @@ def _host_features() -> set[str]:
 TARGET = best_target(TRIPLE, _host_features())
 LANES, PANEL = TARGET.lanes, TARGET.panel
 TILE_ROWS, TILE_VECTORS = TARGET.tile_rows, TARGET.tile_vectors
+CACHE_LINE = 16
+"""The 4-byte elements in a line of the CPU's cache."""

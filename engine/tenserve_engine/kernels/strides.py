@@ -23,9 +23,9 @@ def in_words(x: Array) -> Layout:
     return x.shape, tuple(stride * 4 // x.itemsize for stride in x.strides)
 
 
-def steps_over(shape: Ints, layout: Layout, item_size: int = 4) -> Ints:
-    """The strides, in elements, of an array broadcast to `shape`."""
-    own = (0 if size == 1 else stride // item_size for size, stride in zip(*layout, strict=True))
+def steps_over(shape: Ints, layout: Layout) -> Ints:
+    """The strides, in 4-byte elements, of an array broadcast to `shape`."""
+    own = (0 if size == 1 else stride // 4 for size, stride in zip(*layout, strict=True))
     return (0,) * (len(shape) - len(layout[0])) + tuple(own)
 
 

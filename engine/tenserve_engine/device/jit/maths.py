@@ -28,8 +28,8 @@ _ERF_DENOMINATOR = (1.0, 0.502076158, 0.114109152, 0.0149692263, 0.00116253694, 
 _TANH_NUMERATOR = (0.999999979, 0.13381029, 0.00349559203, 2.06091419e-05, 1.33547354e-08)
 _TANH_DENOMINATOR = (1.0, 0.467143446, 0.0258769973, 0.0003285641, 7.77659038e-07)
 
-# Adding this leaves the nearest integer in the sum's low bits.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
+"""Adding this rounds a float32 below 2**22 to a whole number, and leaves that in the low bits."""
 _LN2_HIGH = 0.693359375
 _LN2_LOW = math.log(2) - _LN2_HIGH
 
@@ -70,7 +70,7 @@ def gelu(x: Term, approximate: str) -> Term:
 
 
 def round_half_even(x: Term) -> Term:
-    return where(lanewise("fabs", x) < 2.0**22, (x + _ROUNDER) - _ROUNDER, x)
+    return where(lanewise("fabs", x) < 2.0**22, (x + ROUNDER) - ROUNDER, x)
 
 
 def _over_one_plus_exp(numerator: Operand, x: Term) -> Term:
@@ -80,8 +80,8 @@ def _over_one_plus_exp(numerator: Operand, x: Term) -> Term:
 
 
 def _exp_parts(x: Term) -> tuple[Term, Term]:
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    whole = rounded - _ROUNDER
+    rounded = fma(x, 1 / math.log(2), ROUNDER)
+    whole = rounded - ROUNDER
     return _polynomial(fma(whole, -_LN2_LOW, fma(whole, -_LN2_HIGH, x)), _EXP), rounded
 
 

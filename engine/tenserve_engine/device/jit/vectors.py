@@ -64,10 +64,10 @@ class Span:
         return address, vector, f"v{self.lanes}{element.intrinsic_name}.p0"
 
 
-def spans(count: Term, vectors: int = 1) -> Iterator[Span]:
-    """Emit the body of the caller's `for` over a run: `vectors` at a time, singly, then masked."""
+def spans(count: Term, *vectors: int) -> Iterator[Span]:
+    """Emit the body of the caller's `for` over a run: so many `vectors`, one, then a masked one."""
     done: Operand = 0
-    for lanes in sorted({vectors * LANES, LANES}, reverse=True):
+    for lanes in sorted({each * LANES for each in (*vectors, 1)}, reverse=True):
         whole = count & -lanes
         with loop(done, whole, lanes) as offset:
             yield Span(offset, lanes)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.device.routine import JOBS_KEPT, POINTER, Region
-from tenserve_engine.device.target import LANES, TILE_ROWS
+from tenserve_engine.device.target import CACHE_LINE, LANES, TILE_ROWS
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
 from tenserve_engine.kernels.attention.cached_job import (
@@ -29,7 +29,6 @@ _MOST_TASK_ROWS = 8 * TILE_ROWS
 _TASKS_PER_THREAD = 4
 # A job cannot know the context, so its cost assumes this one.
 _USUAL_KEYS = 1024
-_CACHE_LINE = 16
 
 
 class _Settings(NamedTuple):
@@ -107,7 +106,7 @@ def _jobs(
     # A lone token has few heads to share out, so its chunks are shared out too.
     is_split = threads > 1 and task_tokens == 1 and tasks < 2 * threads
     parts = ceil_divide(wanted, tasks) if is_split else 1
-    score_stride = CHUNK_KEYS + _CACHE_LINE
+    score_stride = CHUNK_KEYS + CACHE_LINE
     summary_stride = SUMMARY_HEADER + round_up(value_depth, LANES)
     attending = CachedAttentionJob(
         tasks=tasks * parts,

@@ -3,14 +3,14 @@
 from dataclasses import dataclass
 
 from tenserve_engine.device.routine import Job, Region, Routine, optional
-from tenserve_engine.device.target import TILE_ROWS
+from tenserve_engine.device.target import CACHE_LINE, TILE_ROWS
 from tenserve_engine.ir.dtypes import FLOAT32, INT64
 
 LEAST_TASK_QUERIES = 48
 """Each task packs its head's keys and values again, so it needs queries enough to repay that."""
 MOST_BLOCK_QUERIES = 8 * TILE_ROWS
 """The most queries whose scores are held at once."""
-SCORE_PADDING = 16
+SCORE_PADDING = CACHE_LINE
 """An odd number of cache lines keeps rows of scores out of each other's cache sets."""
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tenserve_engine.device.routine import POINTER, Region
-from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
+from tenserve_engine.device.target import CACHE_LINE, LANES, PANEL, TILE_ROWS
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ir.dtypes import INT32
 from tenserve_engine.ir.sizes import ceil_divide, round_up
@@ -16,7 +16,6 @@ from tenserve_engine.kernels.gemm.tiling import Sweep
 from tenserve_engine.kernels.partition import DEPTH_BLOCK, even_share
 from tenserve_engine.kernels.registry import KernelSite
 
-_CACHE_LINE = 16
 _LEAST_GAIN = np.float32(1e-20)
 
 
@@ -79,7 +78,7 @@ def _job(threads: int, sweep: Sweep, side: int) -> WinogradJob:
     task_panels = ceil_divide(panels, ranges)
     padded = round_up(channels, LANES)
     # The extra line keeps a patch's points out of each other's cache sets.
-    patch_stride, sum_stride = (task_tiles * width + _CACHE_LINE for width in (padded, PANEL))
+    patch_stride, sum_stride = (task_tiles * width + CACHE_LINE for width in (padded, PANEL))
     return WinogradJob(
         tasks=blocks * ceil_divide(panels, task_panels),
         cost=tiles * points * channels * sweep.out_channels,

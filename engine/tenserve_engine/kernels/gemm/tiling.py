@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple, Self
 
 from tenserve_engine.device.routine import JOBS_KEPT, POINTER, Job, Region, struct_fields
-from tenserve_engine.device.target import PANEL, TILE_ROWS
+from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
 from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
 from tenserve_engine.kernels.gemm.job import STREAMED_PANELS, ProductJob, WindowJob
 from tenserve_engine.kernels.partition import DEPTH_BLOCK, cut_product, even_share, wanted_tasks
@@ -55,6 +55,11 @@ class Sweep(NamedTuple):
         return dict(zip(_WINDOW_FIELDS, values, strict=True))
 
 
+def tap_table(entries: int) -> Region:
+    """The region for a table of addresses, with room to be filled a vector at a time."""
+    return Region(entries + LANES, POINTER)
+
+
 def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> ProductJob:
     rows, width = sweep.pixels, sweep.out_channels // groups
     # A single tile reads each weight once, so blocks would only break up the stream.
@@ -72,7 +77,7 @@ def product_job(threads: int, sweep: Sweep, depth: int, groups: int = 1) -> Prod
     return ProductJob(
         tasks=ceil_divide(rows, task_rows) * groups * ceil_divide(width, task_panels * PANEL),
         cost=cost,
-        table=Region(task_rows * sweep.taps, POINTER),
+        table=tap_table(task_rows * sweep.taps),
         groups=groups,
         depth=depth,
         depth_block=depth_block,

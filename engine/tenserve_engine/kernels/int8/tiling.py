@@ -3,11 +3,11 @@
 from functools import lru_cache
 from typing import Any
 
-from tenserve_engine.device.routine import JOBS_KEPT, POINTER, Region
+from tenserve_engine.device.routine import JOBS_KEPT, Region
 from tenserve_engine.device.target import LANES
 from tenserve_engine.ir.dtypes import INT32
 from tenserve_engine.ir.sizes import Ints, ceil_divide
-from tenserve_engine.kernels.gemm.tiling import Sweep
+from tenserve_engine.kernels.gemm.tiling import Sweep, tap_table
 from tenserve_engine.kernels.int8.job import (
     LINES_PER_WORD,
     OVERFLOW_SIZE,
@@ -33,11 +33,6 @@ def _sums(rows: int) -> Region:
     return Region((rows + 1) * WIDTH, INT32)
 
 
-def _table(entries: int) -> Region:
-    """It is filled a vector at a time."""
-    return Region(entries + LANES, POINTER)
-
-
 @lru_cache(maxsize=JOBS_KEPT)
 def product_job(threads: int, sweep: Sweep, words: int, groups: int, **fields: Any) -> ProductJob:
     rows, steps = sweep.pixels, sweep.taps * words
@@ -59,7 +54,7 @@ def product_job(threads: int, sweep: Sweep, words: int, groups: int, **fields: A
         block_rows=block_rows,
         task_blocks=task_blocks,
         task_panels=task_panels,
-        table=_table(block_rows * sweep.taps),
+        table=tap_table(block_rows * sweep.taps),
         padding=Region(words, INT32),
         sums=_sums(block_rows),
         row_sums=_sums(block_rows),
@@ -90,7 +85,7 @@ def depthwise_job(threads: int, sweep: Sweep, taps: int, **fields: Any) -> Produ
         block_width=block_width,
         task_blocks=task_blocks,
         task_panels=task_panels,
-        table=_table(block_lines * block_width * taps),
+        table=tap_table(block_lines * block_width * taps),
         padding=Region(WIDTH // 4, INT32),
         sums=_sums(block_lines * block_width),
         interleaved=Region(block_lines * line_groups * span * WIDTH, INT32),

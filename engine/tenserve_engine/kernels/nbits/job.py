@@ -1,4 +1,4 @@
-"""The job and routines of products with narrow weights."""
+"""The jobs and routines of products and look-ups with narrow weights."""
 
 from dataclasses import dataclass
 
@@ -6,7 +6,7 @@ import numpy as np
 
 from tenserve_engine.device.routine import Job, Region, Routine, optional
 from tenserve_engine.device.target import LANES
-from tenserve_engine.ir.dtypes import FLOAT32
+from tenserve_engine.ir.dtypes import FLOAT32, INT64, UINT8
 from tenserve_engine.kernels.elementwise.job import REGISTERS
 
 
@@ -111,3 +111,27 @@ GROUP_PRODUCTS = {
     for bits in widths
 }
 """`pairs` sums `vpmaddubsw` in int16, and `dots` uses a four-way dot product. Their bits agree."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class LookupJob(Job):
+    """`rows` rows of a table of `height` by `width` numbers. A task is a range of those rows."""
+
+    rows: int
+    task_rows: int
+    height: int
+    width: int
+    bits: int
+    block_size: int
+    blocks: int
+
+
+LOOK_UP = Routine(
+    "kernels.nbits.native.lookup.look_up",
+    LookupJob,
+    indices=INT64,
+    codes=UINT8,
+    scales=FLOAT32,
+    zero_points=optional(UINT8),
+    out=FLOAT32,
+)

@@ -9,7 +9,7 @@ from tenserve_engine.ir import Array
 from tenserve_engine.ir.dtypes import INT64, UINT8
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.kernels.contract import Kernel
-from tenserve_engine.kernels.nbits.lookup_job import LOOK_UP, LookupJob
+from tenserve_engine.kernels.nbits.job import LOOK_UP, LookupJob
 from tenserve_engine.kernels.partition import wanted_tasks
 from tenserve_engine.kernels.registry import KernelSite, kernel
 from tenserve_engine.ops.registry import MICROSOFT

@@ -61,11 +61,7 @@ def recurrence(site: KernelSite) -> Kernel | Decline:
     inputs = packed(site, "stacked rows", [weight], lambda: weight.reshape(-1, features).T)
     panels = packed(site, "transposes", [recurrent], lambda: recurrent.swapaxes(1, 2))
     project = PackedProduct(
-        site,
-        FLOAT_PRODUCT,
-        inputs,
-        directions * width,
-        biases[:, :width].ravel(),
+        site, FLOAT_PRODUCT, inputs, directions * width, biases[:, :width].ravel()
     )
     bias, copier, fallback = biases[:, width:].copy(), Copier(site), site.fallback
     code = site.link(LSTM if has_cell else GRU)

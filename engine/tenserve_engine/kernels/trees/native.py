@@ -13,8 +13,9 @@ _COLUMN, _THRESHOLD, _CHILDREN, _NODE_SIZE = 0, 1, 2, 4
 
 @traced
 def _descend(leaves: Term, roots: Term, columns: Term, reached: Term) -> None:
-    """Walk one row down several trees. A node is its offset from the first leaf, so a branch is
-    negative.
+    """Walk one row down several trees.
+
+    A node is named by its offset from the first leaf, so a branch is negative.
     """
     walkers = [Variable(roots[tree]) for tree in range(TREES_AT_ONCE)]
     with repeated(lambda: reduce(operator.or_, (walker.now for walker in walkers)) < 0):

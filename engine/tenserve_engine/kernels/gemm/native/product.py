@@ -11,59 +11,12 @@ from tenserve_engine.device.jit.pointers import (
     as_table,
     offset_if_given,
 )
-from tenserve_engine.device.jit.tracing import Term, Variable, loop, traced, where
 from tenserve_engine.device.target import PANEL
 from tenserve_engine.kernels.elementwise.native.copies import fill, gather
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.job import FLOAT_PRODUCT, ProductJob
-from tenserve_engine.kernels.gemm.native.tile import (
-    multiply_floats,
-    stream_floats,
-)
-
-
-@traced
-def _locate_line(
-    line: Term,
-    width: Term,
-    start: Term,
-    step: Term,
-    pixel_stride: Term,
-    zeros: Term,
-    count: Term,
-    table: Term,
-) -> None:
-    """Fill in one tap for a run of output pixels on one line."""
-    at, pixel = Variable(start), Variable(line + start * pixel_stride)
-    with loop(0, count) as index:
-        table[index] = where((at.now >= 0) & (at.now < width), pixel.now, zeros)
-        at.now += step
-        pixel.now += step * pixel_stride
-
-
-@routine
-def locate_taps(
-    job: ProductJob, first: int, rows: int, x: Floats, zeros: Floats, table: Table
-) -> None:
-    """Fill `table[tap, row]` with where each output pixel's window meets the input."""
-    out_x = first % job.out_width
-    out_y = first // job.out_width % job.out_height
-    image = x + first // (job.out_width * job.out_height) * job.image_stride
-    row = 0
-    while row < rows:
-        count, slot = min(job.out_width - out_x, rows - row), row
-        for tap_y in range(job.kernel_height):
-            y = out_y * job.step_y + tap_y * job.dilation_y - job.top
-            line, width = image + y * job.line_stride, job.width if 0 <= y < job.height else 0
-            for tap_x in range(job.kernel_width):
-                start = out_x * job.step_x + tap_x * job.dilation_x - job.left
-                _locate_line(
-                    line, width, start, job.step_x, job.pixel_stride, zeros, count, table + slot
-                )
-                slot += rows
-        row, out_x, out_y = row + count, 0, out_y + 1
-        if out_y == job.out_height:
-            out_y, image = 0, image + job.image_stride
+from tenserve_engine.kernels.gemm.native.taps import locate_taps
+from tenserve_engine.kernels.gemm.native.tile import multiply_floats, stream_floats
 
 
 @implements(FLOAT_PRODUCT)

@@ -23,11 +23,10 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
-from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS, TILE_VECTORS
+from tenserve_engine.device.target import CACHE_LINE, LANES, PANEL, TILE_ROWS, TILE_VECTORS
 from tenserve_engine.kernels.gemm.job import STREAMED_PANELS
 
 _UNROLL = 4
-_LINE = 16
 
 
 class _NextTile:
@@ -37,9 +36,9 @@ class _NextTile:
         self, height: int, vectors: int, steps: Term, out: Term, residual: Term, stride: Term
     ) -> None:
         self._out, self._residual, self._stride = out, residual, stride
-        self._lines = range(0, vectors * LANES, _LINE)
+        self._lines = range(0, vectors * LANES, CACHE_LINE)
         # A wide tile has more lines than can be in flight at once, so they go a row at a time.
-        self._is_gradual = PANEL > _LINE and height == TILE_ROWS
+        self._is_gradual = PANEL > CACHE_LINE and height == TILE_ROWS
         if self._is_gradual:
             self._row, self._wait = Variable(height), Variable(0)
             self._period = (steps + (height - 1)) / height
@@ -97,7 +96,7 @@ def _tile(
                     for step in range(count):
                         # Few rows are bound by memory and need a hint for every line.
                         if step == 0 or len(sums) < TILE_ROWS:
-                            for line in range(0, PANEL, _LINE):
+                            for line in range(0, PANEL, CACHE_LINE):
                                 prefetch(upcoming.now, ahead_step * step + line)
                         vectors = [Span(v * LANES).load(weights.now) for v in range(len(sums[0]))]
                         for source, row_sums in zip(lines, sums, strict=True):

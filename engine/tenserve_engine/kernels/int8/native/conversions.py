@@ -36,7 +36,6 @@ from tenserve_engine.kernels.int8.job import (
     SlicesJob,
 )
 from tenserve_engine.kernels.int8.native.levels import (
-    ROUNDER,
     TracedAddition,
     TracedLevels,
     byte_spans,
@@ -71,7 +70,7 @@ def _divide_and_round(x: Term, count: Term, scale: Term, zero_point: Term, out: 
     levels, reciprocal = TracedLevels(zero_point, term(0), term(255)), 1.0 / scale
     for span in byte_spans(count):
         steps = Variable(span.load(x) * reciprocal)
-        error = lanewise("fabs", steps.now - ((steps.now + ROUNDER) - ROUNDER))
+        error = lanewise("fabs", steps.now - ((steps.now + maths.ROUNDER) - maths.ROUNDER))
         with when(_any((error < _CLEAR_OF_A_TIE) ^ 1)):
             steps.now = span.load(x) / scale
         span.store(out, levels.nearest(steps.now))

@@ -19,6 +19,7 @@ from tenserve_engine.device.jit.pointers import (
 )
 from tenserve_engine.device.jit.tracing import INT32, Term, loop, traced
 from tenserve_engine.device.jit.vectors import Span, spans
+from tenserve_engine.kernels.gemm.native.taps import point_along
 from tenserve_engine.kernels.int8.job import (
     DEPTHWISE,
     HEADER_SIZE,
@@ -28,7 +29,7 @@ from tenserve_engine.kernels.int8.job import (
 )
 from tenserve_engine.kernels.int8.microkernels import Microkernel
 from tenserve_engine.kernels.int8.native.epilogue import finish
-from tenserve_engine.kernels.int8.native.product import fill_padding, point_along
+from tenserve_engine.kernels.int8.native.product import fill_padding
 from tenserve_engine.kernels.int8.native.tile import CHANNELWISE
 
 

@@ -4,22 +4,20 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 from tenserve_engine.device.jit.dots import INT8, INT16, reinterpreted, x86_intrinsic
+from tenserve_engine.device.jit.maths import ROUNDER
 from tenserve_engine.device.jit.tracing import (
     FLOAT,
     INT32,
-    Operand,
     Term,
     at_least,
     at_most,
     call,
-    loop,
     shaped,
     shuffle,
     splat,
-    when,
     where,
 )
-from tenserve_engine.device.jit.vectors import Span
+from tenserve_engine.device.jit.vectors import Span, spans
 from tenserve_engine.device.target import LANES
 
 # By the number of int32 lanes, as in `dots`.
@@ -27,20 +25,11 @@ _PACKSSDW = {16: ("avx512bw", "avx512.packssdw.512"), 8: ("avx2", "avx2.packssdw
 _PACKUSWB = {16: ("avx512bw", "avx512.packuswb.512"), 8: ("avx2", "avx2.packuswb")}
 _CVTPS2DQ = {16: ("avx512f", "avx512.mask.cvtps2dq.512"), 8: ("avx", "avx.cvt.ps2dq.256")}
 _CURRENT_ROUNDING = 4
-# Adding this to a float32 below 2**22 in magnitude rounds it to a whole number, ties to even.
-ROUNDER = 1.5 * 2**23
 
 
 def byte_spans(count: Term) -> Iterator[Span]:
     """Like `spans`, for a run of bytes: four vectors of their floats fill one vector of them."""
-    done: Operand = 0
-    for lanes in 4 * LANES, 2 * LANES, LANES:
-        whole = count & -lanes
-        with loop(done, whole, lanes) as offset:
-            yield Span(offset, lanes)
-        done = whole
-    with when(count > done):
-        yield Span.partial(done, count - done)
+    return spans(count, 4, 2)
 
 
 def as_float(whole: Term) -> Term:

@@ -34,13 +34,13 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
+from tenserve_engine.device.target import CACHE_LINE
 from tenserve_engine.kernels.int8.job import HEADER_SIZE, OVERFLOW_SIZE, WIDTH, Header
 from tenserve_engine.kernels.int8.microkernels import MICROKERNELS, Method, Microkernel, Tile
 
 _TOP_BITS = 0x80808080 - 2**32
 # This many steps of a panel take 24 KB, and stay in the L1 cache while all rows pass.
 _MOST_STEPS = 96
-_LINE = 16
 
 _Accumulate: TypeAlias = Callable[[Term, Sequence[Term]], Term]
 """Takes a vector of sums, and one of activations for each of the tile's words."""
@@ -129,7 +129,7 @@ def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
                     return
                 with loop(first_word, first_word + words, tile.words) as word:
                     # Few rows are bound by memory, and need a hint for every line.
-                    spacing = _LINE * (1 if len(totals) < tile.rows else 2)
+                    spacing = CACHE_LINE * (1 if len(totals) < tile.rows else 2)
                     for hint in range(0, width * tile.words, spacing):
                         prefetch(upcoming.now, hint)
                     upcoming.now += ahead_step * tile.words

@@ -33,14 +33,13 @@ from tenserve_engine.device.jit.tracing import (
     traced,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch
-from tenserve_engine.device.target import LANES, PANEL, TILE_ROWS
+from tenserve_engine.device.target import CACHE_LINE, LANES, PANEL, TILE_ROWS
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.gemm.native.tile import multiply_floats
 from tenserve_engine.kernels.nbits.job import BLOCK_PRODUCTS, BlockProductJob
 
 _VECTORS = [Span(column) for column in range(0, PANEL, LANES)]
 _HEADER_LINES = 2
-_CACHE_LINE = 16
 _AHEAD = 1024
 
 
@@ -49,7 +48,7 @@ _Lines: TypeAlias = Iterator[tuple[Term, list[Term]]]
 
 
 def _fetch_ahead(line: Term) -> Term:
-    for offset in range(0, PANEL, _CACHE_LINE):
+    for offset in range(0, PANEL, CACHE_LINE):
         prefetch(line, _AHEAD + offset)
     return line
 

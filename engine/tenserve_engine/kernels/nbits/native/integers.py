@@ -14,7 +14,7 @@ from functools import partial
 
 from tenserve_engine.device.jit import dots
 from tenserve_engine.device.jit.compiler import implements
-from tenserve_engine.device.jit.maths import clamp
+from tenserve_engine.device.jit.maths import ROUNDER, clamp
 from tenserve_engine.device.jit.pointers import Floats, address_of, offset_if_given
 from tenserve_engine.device.jit.tracing import (
     FLOAT,
@@ -37,7 +37,7 @@ from tenserve_engine.device.jit.tracing import (
     where,
 )
 from tenserve_engine.device.jit.vectors import Span, prefetch, spans
-from tenserve_engine.device.target import LANES, TARGET
+from tenserve_engine.device.target import CACHE_LINE, LANES, TARGET
 from tenserve_engine.kernels.elementwise.native.formula import activate
 from tenserve_engine.kernels.nbits.job import (
     GROUP,
@@ -52,14 +52,11 @@ from tenserve_engine.kernels.nbits.job import (
 _LEVEL_WORDS = _SCALE = GROUP // 4
 _SUM = _SCALE + 1
 _VECTORS = [Span(column) for column in range(0, STRIP, LANES)]
-# Adding this rounds a float to an integer, and leaves that in its lowest bits.
-_ROUNDING = 1.5 * 2**23
-_ROUNDING_BITS = 0x4B400000
+_ROUNDER_BITS = 0x4B400000
 # The reciprocal of a smaller scale would overflow.
 _SMALLEST_RANGE = 1e-30
 # A dot product is slow to give its sum, so it needs more at once. More still would spill.
 _ROWS_AT_ONCE = {"pairs": 2, "dots": 4}
-_CACHE_LINE = 16
 _AHEAD = 512
 
 
@@ -78,7 +75,7 @@ def _quantize_row(job: GroupQuantizationJob, x: Term, out: Term) -> None:
             # Compared as integers, NaN is the largest, and so reaches the scale and the result.
             magnitudes = values.bits_as(INT32) & 0x7FFFFFFF
             largest = at_least(fold(magnitudes, at_least).bits_as(FLOAT), _SMALLEST_RANGE)
-            levels = (values * (127.0 / largest) + _ROUNDING).bits_as(INT32) - _ROUNDING_BITS
+            levels = (values * (127.0 / largest) + ROUNDER).bits_as(INT32) - _ROUNDER_BITS
             scale, record = largest * (1 / 127), out + group * job.rows * GROUP_WORDS
             narrow = shuffle(levels.converted("trunc", dots.INT8), _level_order(bits))
             words = Term(builder().bitcast(narrow.value, shaped(FLOAT, _LEVEL_WORDS)))
@@ -134,7 +131,7 @@ def _group_weights(lines: Term, bits: int) -> list[list[Term]]:
 
 def _lines_at(start: Term, count: int) -> Term:
     """Hardware prefetching alone leaves a core waiting for about a fifth of the time."""
-    for offset in range(0, count * STRIP, _CACHE_LINE):
+    for offset in range(0, count * STRIP, CACHE_LINE):
         prefetch(start, _AHEAD + offset, level=1)
     return start
 

@@ -3,7 +3,7 @@
 from tenserve_engine.device.jit.compiler import implements, inlined
 from tenserve_engine.device.jit.pointers import Bytes, Floats, Ints, address_of
 from tenserve_engine.kernels.elementwise.native.copies import fill
-from tenserve_engine.kernels.nbits.lookup_job import LOOK_UP, LookupJob
+from tenserve_engine.kernels.nbits.job import LOOK_UP, LookupJob
 
 
 @implements(LOOK_UP)
