@@ -15,7 +15,7 @@ import re
 import statistics
 import subprocess
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import ExitStack, asynccontextmanager, contextmanager
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -33,6 +33,7 @@ BATCH_SIZES = (1, 4, 8, 32)
 LIMIT = 512
 
 Feed = dict[str, np.ndarray]
+Embed = Callable[[list[str]], Awaitable[list[np.ndarray]]]
 
 
 def main() -> None:
@@ -134,7 +135,7 @@ def fastembed(environment: Path, path: Path, texts: list[str]) -> Iterator[Calla
 
 
 @asynccontextmanager
-async def connection(server: Running):
+async def connection(server: Running) -> AsyncIterator[Embed]:
     """A function that embeds texts. It is bare HTTP, since callers share the server's cores."""
     reader, writer = await asyncio.open_connection(HOST, server.port)
 
@@ -185,7 +186,7 @@ async def bulk(server: Running, count: int) -> None:
     parts = passages(count + 12)
     texts = [" ".join(parts[start : start + 12]) for start in range(count)]
 
-    async def latencies(embed: Callable[..., Awaitable], goes_on: Callable[[int], bool]) -> list:
+    async def latencies(embed: Embed, goes_on: Callable[[int], bool]) -> list[float]:
         found = []
         while goes_on(len(found)):
             start = time.perf_counter()

@@ -16,7 +16,7 @@ import tritonclient.grpc as triton
 import tenserve_engine
 from benchmarks.serving import peers
 from benchmarks.serving.processes import HOST, Running, tenserve
-from benchmarks.zoo.catalog import model_folder, read_cases
+from benchmarks.zoo.catalog import model_and_row
 from tenserve.wire.datatypes import Array, datatype_of
 
 MODELS = ("sklearn-mlp", "resnet50")
@@ -36,9 +36,7 @@ def main() -> None:
 
 
 def compare(name: str, options: argparse.Namespace) -> None:
-    folder = model_folder(name)
-    path = folder / "model.onnx"
-    inputs = {key: value[:1] for key, value in read_cases(folder)["inputs"].items()}
+    path, inputs = model_and_row(name)
     outputs = tenserve_engine.load(path).run(inputs)
 
     starters = {"tenserve": tenserve(f"model={path}", grpc=True)}

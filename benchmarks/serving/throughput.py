@@ -20,7 +20,7 @@ import numpy as np
 import tenserve_engine
 from benchmarks.serving import peers
 from benchmarks.serving.processes import Running, tenserve
-from benchmarks.zoo.catalog import model_folder, read_cases
+from benchmarks.zoo.catalog import model_and_row
 from tenserve.wire.datatypes import Array, datatype_of
 from tenserve.wire.writing import write_json
 
@@ -44,9 +44,7 @@ def main() -> None:
 
 
 def compare(name: str, options: argparse.Namespace) -> None:
-    folder = model_folder(name)
-    path = folder / "model.onnx"
-    inputs = {key: value[:1] for key, value in read_cases(folder)["inputs"].items()}
+    path, inputs = model_and_row(name)
     engine = tenserve_engine.load(path)
     outputs = engine.run(inputs)
     tensors = [

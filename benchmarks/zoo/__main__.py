@@ -16,7 +16,7 @@ def main() -> None:
         parser.error(f"unknown model: {', '.join(sorted(unknown))} (see --list)")
     for name in arguments.names or MODELS:
         if arguments.list:
-            print(f"{name:24}needs torch" if MODELS[name].needs_torch else name)
+            print(f"{name:30}needs torch" if MODELS[name].needs_torch else name)
         else:
             print(model_folder(name, arguments.out))
 

@@ -10,7 +10,7 @@ import numpy as np
 import onnxruntime
 from filelock import FileLock
 
-from benchmarks.zoo.common import Cases
+from benchmarks.zoo.common import Cases, Feed
 
 
 class Recipe(NamedTuple):
@@ -68,6 +68,12 @@ def read_cases(folder: Path) -> Cases:
         with np.load(path) as arrays:
             cases[path.stem] = dict(arrays)
     return cases
+
+
+def model_and_row(name: str) -> tuple[Path, Feed]:
+    """The model's file, and the first row of its default inputs."""
+    folder = model_folder(name)
+    return folder / "model.onnx", {key: x[:1] for key, x in read_cases(folder)["inputs"].items()}
 
 
 def _build(recipe: Recipe, destination: Path) -> None:
