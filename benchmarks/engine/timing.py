@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 _TURN_SECONDS = 0.25
 # An engine's threads spin for a while after a run, and would slow the next one's turn.
 _SETTLING_SECONDS = 0.1
-_FEWEST_TURNS = 5
+_FEWEST_TURNS = 9
 
 
 def seconds_of(call: Callable[[], object]) -> float:
