@@ -23,7 +23,7 @@ KINDS = {"Deployment", "Service", "HorizontalPodAutoscaler", "PodDisruptionBudge
 
 @contextmanager
 def api_server(work: Path) -> Iterator[list[str]]:
-    """Gives the kubectl command for it."""
+    """Run etcd and an API server, and give the kubectl command that reaches it."""
     token, key = secrets.token_hex(), work / "signing.key"
     (work / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
     output_of("openssl", "genrsa", "-out", key, 2048)

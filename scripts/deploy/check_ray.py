@@ -33,7 +33,7 @@ TOKEN = secrets.token_hex()
 
 @dataclass
 class Load:
-    """Callers that each send one request after another, and when each request ended how."""
+    """Callers that send one request after another, with the end time of each by its outcome."""
 
     model: Mlp
     right: list[float] = field(default_factory=list)
@@ -133,10 +133,13 @@ def check_cluster(model: Mlp, work: Path) -> None:
 
 def main(work: Path) -> None:
     model = Mlp()
+    models, cache = str(model.write(work / "models")), str(work / "cache")
+    # On an empty cache, each replica would switch to kernels and packed weights at its own time.
+    output_of(sys.executable, "-m", "tenserve", "prepare", models, "--cache-dir", cache)
     config = yaml.safe_load((ROOT / "deploy/ray/serve.yaml").read_text())
     config["applications"][0]["args"] |= {
-        "models": [str(model.write(work / "models"))],
-        "cache_dir": str(work / "cache"),
+        "models": [models],
+        "cache_dir": cache,
         "admin_key": "admin",
     }
     (work / "serve.yaml").write_text(yaml.safe_dump(config))
