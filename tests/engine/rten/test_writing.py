@@ -278,3 +278,19 @@ def test_a_gemm_of_a_vector_keeps_its_opsets_rank(tmp_path, opset, shape):
     text = "g (float[3] x) => (y) { y = Gemm(x, w) }"
     load(parse(text, opset, w=np.ones((3, 2), np.float32))).save(tmp_path / "m.rten")
     assert load(tmp_path / "m.rten").run({"x": np.ones(3, np.float32)})["y"].shape == shape
+
+
+@pytest.mark.parametrize("opset", [18, 19])
+@pytest.mark.parametrize("top", [0, 1])
+def test_an_average_that_overhangs_keeps_its_opsets_divisor(tmp_path, opset, top):
+    source = parse(
+        f"""g (float[1, 2, h, w] x) => (float[1, 2, ?, ?] y) {{
+            y = AveragePool<kernel_shape = [4, 2], strides = [3, 2], pads = [{top}, 0, 0, 0],
+                            count_include_pad = 1>(x)
+        }}""",
+        opset,
+    )
+    converted = load(save(source, tmp_path))
+    for height in (2, 7):
+        feeds = {"x": normal(1, 2, height, 4)}
+        assert_same(converted.run(feeds), run_onnxruntime(source, feeds))

@@ -28,6 +28,8 @@ HEADER = Struct("<4sIQQQ")
 SCHEMA_VERSION = 1
 OPSET = 23
 """The format stores no opset. Its operators mean what they do in this one."""
+OTHER_OPSETS = {"AveragePool": 18, "Gemm": 29}
+"""The exceptions: an overhang counts as padding, and a Gemm of a vector gives a vector."""
 
 ELEMENT_TYPES = (INT32, FLOAT32, INT8, UINT8)
 

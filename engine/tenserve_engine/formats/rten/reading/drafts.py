@@ -60,8 +60,7 @@ class Drafter:
     def _node(self, operator: Record, index: int, nodes: "_Nodes") -> NodeDraft:
         op_type, name = operator["operator"], nodes.names[index]
         label = f"node {name or index!r} ({op_type})"
-        # Files hold Gemms of a vector that give a vector, as opset 29 has it.
-        version = 29 if op_type == "Gemm" else schema.OPSET
+        version = schema.OTHER_OPSETS.get(op_type, schema.OPSET)
         node = NodeDraft(op_type, [], [], version=version, name=name)
         for keys, role in ((node.inputs, "inputs"), (node.outputs, "outputs")):
             for item in operator[role] or ():

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from tenserve_engine.formats.rten.schema import OPSET, REDUCTIONS
+from tenserve_engine.formats.rten.schema import OPSET, OTHER_OPSETS, REDUCTIONS
 from tenserve_engine.formats.rten.writing.builder import (
     Builder,
     Refusal,
@@ -236,5 +236,5 @@ def _dropout(build: Builder, node: Node) -> list[Value] | None:
 def _gemm(build: Builder, node: Node) -> None:
     """Before opset 29 a vector is one row, but the format's Gemm would keep it a vector."""
     a = operand(node, 0)
-    if node.version < 29 and a.rank in (1, None):
+    if node.version < OTHER_OPSETS["Gemm"] and a.rank in (1, None):
         node.inputs[0] = build("Flatten", a, axis=-1)

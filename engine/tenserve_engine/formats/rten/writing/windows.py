@@ -4,6 +4,7 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+from tenserve_engine.formats.rten.schema import OTHER_OPSETS
 from tenserve_engine.formats.rten.writing.builder import (
     Builder,
     Refusal,
@@ -36,6 +37,26 @@ def _window(build: Builder, node: Node) -> None:
         attributes.pop("output_shape", None)
     if node.op_type not in ("Conv", "ConvInteger") and attributes["dilations"] == ones:
         del attributes["dilations"]
+    if node.op_type == "AveragePool" and node.version > OTHER_OPSETS["AveragePool"]:
+        _leave_overhang_uncounted(build, node)
+
+
+def _leave_overhang_uncounted(build: Builder, node: Node) -> None:
+    """The format would count as padding what a window larger than the input lacks."""
+    attributes, x = node.attributes, operand(node, 0)
+    kernel, pads = attributes["kernel_shape"], attributes.get("pads")
+    if not pads or not attributes.get("count_include_pad") or attributes.get("ceil_mode"):
+        return
+    before, after = pads[: len(kernel)], pads[len(kernel) :]
+    sizes = x.shape[2:] if x.shape else [None] * len(kernel)
+    axes = zip(sizes, kernel, attributes["strides"], before, after, strict=False)
+    if any(
+        stride > 1 and (size if isinstance(size, int) else 1) + first + last < span
+        for size, span, stride, first, last in axes
+    ):
+        if any(pads):
+            node.inputs[0] = build("Pad", x, [0, 0, *before, 0, 0, *after])
+        attributes.update(count_include_pad=0, pads=(0,) * len(pads))
 
 
 def _scales_exactly(attributes: Mapping[str, Any], kernel: tuple[int, ...]) -> bool:
