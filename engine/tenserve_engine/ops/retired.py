@@ -6,8 +6,8 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.batch_rules import first_axis
-from tenserve_engine.ops.nn.activations import affine, scaled_tanh
-from tenserve_engine.ops.nn.normalization import mean_variance_normalization
+from tenserve_engine.ops.nn.activations import affine, parametric_softplus, scaled_tanh
+from tenserve_engine.ops.nn.normalization import mean_variance_normalization, present_axes
 from tenserve_engine.ops.nn.operands import per_channel, require_axes
 from tenserve_engine.ops.nn.pooling import images_and_channels
 from tenserve_engine.ops.registry import Declaration, alias, op
@@ -20,6 +20,7 @@ from tenserve_engine.ops.tensor.shared_rules import same_axis
 _ELEMENTWISE: Declaration = {"shape": like_input, "dtype": input_dtype, "rows": same_axis}
 
 op("Affine", **_ELEMENTWISE)(in_float(affine))
+op("ParametricSoftplus", **_ELEMENTWISE)(in_float(parametric_softplus))
 op("ScaledTanh", **_ELEMENTWISE)(in_float(scaled_tanh))
 alias(activations.thresholded_relu, "ThresholdedRelu", until=9)
 alias(slicing.slice_by_inputs, "DynamicSlice")
@@ -29,12 +30,6 @@ alias(slicing.slice_by_inputs, "DynamicSlice")
 @in_float
 def scale(x: Array, /, *, scale: float = 1.0) -> Array:
     return x * scale
-
-
-@op("ParametricSoftplus", **_ELEMENTWISE)
-@in_float
-def parametric_softplus(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
-    return activations.softplus(np.asarray(x * beta)) * alpha
 
 
 @op("ImageScaler", shape=like_input, dtype=input_dtype, rows=first_axis)
@@ -52,11 +47,12 @@ def image_scaler(x: Array, /, *, bias: tuple[float, ...] = (), scale: float = 1.
 def normalize_images(
     x: Array, /, *, across_channels: int = 0, normalize_variance: int = 1
 ) -> Array:
-    require_axes("the input", x, 4)
     axes = (0, 1, 2, 3) if across_channels else (0, 2, 3)
     if normalize_variance or not x.size:
         return mean_variance_normalization(x, axes=axes)
-    centered: Array = x - x.mean(axes, np.float64, keepdims=True).astype(x.dtype)
+    centered: Array = x - x.mean(present_axes(axes, x.ndim), np.float64, keepdims=True).astype(
+        x.dtype
+    )
     return centered
 
 

@@ -4,7 +4,7 @@ import hashlib
 
 import numpy as np
 import pytest
-from onnx import AttributeProto, helper, parser
+from onnx import AttributeProto, TensorProto, helper, parser
 
 from tenserve_engine import load
 from tenserve_engine.formats import assembly, read_model
@@ -174,6 +174,12 @@ def test_a_function_may_return_its_input_or_one_value_twice():
     functions = function("F (a) => (a, b, b)", "b = Exp(a)")
     model = model_of("p, q, r = f.F(x) s = Sub(q, r) y = Add(p, s)", functions)
     assert load(model.SerializeToString()).run({"x": X})["y"].tolist() == [-1, 2]
+
+
+def test_a_constant_that_is_also_listed_as_an_input_need_not_be_supplied():
+    model = model_of("w = Constant<value_floats = [1.0, 2.0]>() y = Add(x, w)")
+    model.graph.input.append(helper.make_tensor_value_info("w", TensorProto.FLOAT, [2]))
+    assert_agrees_with_onnxruntime(model.SerializeToString(), {"x": X})
 
 
 def test_overloads_are_told_apart():

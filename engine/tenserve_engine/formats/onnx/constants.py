@@ -33,6 +33,7 @@ def lift_constants(graph: GraphDraft, seen: set[GraphDraft]) -> None:
             if isinstance(attribute, GraphDraft):
                 lift_constants(attribute, seen)
     graph.nodes, graph.constants = nodes, list(weights.items())
+    graph.inputs = [name for name in graph.inputs if name not in weights]
 
 
 def add_weight(weights: dict[Key, Array], name: Key, array: Array) -> None:

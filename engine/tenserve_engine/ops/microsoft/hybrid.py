@@ -45,9 +45,15 @@ def causal_conv_with_state(
     activation: stateful.ConvActivation = "none",
     channels_last: int = 0,
     dilation: Positive = 1,
+    input_channel_offset: Literal[0] = 0,
+    input_channels: Literal[0] = 0,
     ndim: Literal[1] = 1,
+    state_channels_last: Literal[-1] = -1,
+    state_length: Literal[0] = 0,
+    state_update_capacity: Literal[0] = 0,
     state_window: Literal[0] = 0,
 ) -> tuple[Array, Array]:
+    """The attributes with one choice are for GPUs, but ONNX Runtime saves them in any model."""
     require_rank(x, 3)
     features = x.shape[2:]
 

@@ -1,5 +1,6 @@
 """Operators that dequantize their inputs, apply a standard operator and quantize the result."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 
@@ -13,7 +14,7 @@ from tenserve_engine.ops.nn import pooling
 from tenserve_engine.ops.nn.quantized import products
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear, round_to
 from tenserve_engine.ops.nn.softmax import flattened, softmax
-from tenserve_engine.ops.nn.windows import PoolingWindow, Window
+from tenserve_engine.ops.nn.windows import Geometry, PoolingWindow, Window
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes, input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
@@ -154,6 +155,13 @@ class QLinearGlobalAveragePool(_Unary):
         self.function = _in_layout(pooling.global_average_pool, channels_last)
 
 
+class _WholeWindowAverage(pooling.AveragePool):
+    """With `count_include_pad`, ONNX Runtime's quantized pool also counts what overhangs."""
+
+    def _divisor(self, geometry: Geometry) -> Array | int:
+        return math.prod(geometry.kernel) if self.counts_padding else super()._divisor(geometry)
+
+
 @op(
     "QLinearAveragePool",
     domain=MICROSOFT,
@@ -173,7 +181,7 @@ class QLinearAveragePool(_Unary):
         pads: Ints = (),
         strides: Ints = (),
     ) -> None:
-        pool = pooling.AveragePool(
+        pool = _WholeWindowAverage(
             kernel_shape=kernel_shape,
             auto_pad=auto_pad,
             ceil_mode=ceil_mode,

@@ -1,6 +1,5 @@
 """Quantized matrix products with a scale and a bias applied."""
 
-from functools import partial
 
 import numpy as np
 
@@ -9,7 +8,6 @@ from tenserve_engine.ops.nn.operands import require_axes, require_shape
 from tenserve_engine.ops.nn.quantized.linear import dynamic_quantize_linear, round_to
 from tenserve_engine.ops.nn.quantized.products import (
     for_each_column,
-    for_each_row,
     matmul_integer,
     rows_with_one_scale,
 )
@@ -21,12 +19,24 @@ from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul_shape
 
 
+def _rescaled_rows(site: Site, position: int, axis: int) -> int | None:
+    scales_rows = any(size != 1 for scale in (2, 3) for size in site.shape(scale)[:-1])
+    return None if scales_rows else rows_with_one_scale(4)(site, position, axis)
+
+
+def _broadcasting(name: str, scale: Array, y: Array) -> Array:
+    if scale.size == 1:
+        return widened(scale).reshape(())
+    require_broadcast_to(scale, y.shape, name)
+    return widened(scale)
+
+
 @op(
     "MatMulIntegerToFloat",
     domain=MICROSOFT,
     shape=matmul_shape,
     dtype=lambda site: site.dtype(2),
-    rows=rows_with_one_scale(2, 4),
+    rows=_rescaled_rows,
 )
 def matmul_integer_to_float(
     a: Array,
@@ -38,10 +48,9 @@ def matmul_integer_to_float(
     bias: Array | None = None,
     /,
 ) -> Array:
+    """The scales come in either order, as ONNX Runtime found them in the `Mul` that it fused."""
     y = matmul_integer(a, b, a_zero, b_zero).astype(np.float32)
-    y *= for_each_row("A's scale", widened(a_scale), a) * for_each_column(
-        "B's scale", widened(b_scale), b
-    )
+    y *= _broadcasting("A's scale", a_scale, y) * _broadcasting("B's scale", b_scale, y)
     if bias is not None:
         require_shape("the bias", bias, *y.shape[-1:])
         y += widened(bias)
@@ -57,8 +66,8 @@ def dynamic_quantize_matmul(
     return y.astype(a.dtype, copy=False)
 
 
-def gemm_shape(site: Site, weight: int = 1) -> Shape:
-    return site.shape(0)[1 if site["transA"] else 0], site.shape(weight)[0 if site["transB"] else 1]
+def _qgemm_shape(site: Site) -> Shape:
+    return site.shape(0)[1 if site["transA"] else 0], site.shape(3)[0 if site["transB"] else 1]
 
 
 def _qgemm_rows(site: Site, position: int, axis: int) -> int | None:
@@ -70,7 +79,7 @@ def _qgemm_rows(site: Site, position: int, axis: int) -> int | None:
 @op(
     "QGemm",
     domain=MICROSOFT,
-    shape=partial(gemm_shape, weight=3),
+    shape=_qgemm_shape,
     dtype=lambda site: site.dtype(8 if site.has(8) else 0) if site.has(7) else dtypes.FLOAT32,
     rows=_qgemm_rows,
 )

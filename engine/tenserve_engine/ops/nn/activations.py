@@ -18,6 +18,10 @@ def affine(x: Array, /, *, alpha: float = 1.0, beta: float = 0.0) -> Array:
     return x * alpha + beta
 
 
+def parametric_softplus(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
+    return activations.softplus(np.asarray(x * beta)) * alpha
+
+
 def scaled_tanh(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
     y: Array = alpha * np.tanh(x * beta)
     return y
@@ -25,11 +29,13 @@ def scaled_tanh(x: Array, /, *, alpha: float = 1.0, beta: float = 1.0) -> Array:
 
 _BY_NAME: dict[str, tuple[Callable[..., Array], tuple[str, ...]]] = {
     "affine": (affine, ("alpha", "beta")),
+    "celu": (activations.celu, ("alpha",)),
     "clip": (activations.clip_by_attributes, ("min", "max")),
     "elu": (activations.elu, ("alpha",)),
     "hardsigmoid": (activations.hard_sigmoid, ("alpha", "beta")),
     "hardswish": (activations.hard_swish, ()),
     "leakyrelu": (activations.leaky_relu, ("alpha",)),
+    "parametricsoftplus": (parametric_softplus, ("alpha", "beta")),
     "relu": (activations.relu, ()),
     "scaledtanh": (scaled_tanh, ("alpha", "beta")),
     "selu": (activations.selu, ("alpha", "gamma")),

@@ -320,12 +320,14 @@ def local_response_normalization(
     return sums.astype(x.dtype, copy=False)
 
 
-def _normalized_axes(axes: Ints, rank: int) -> Ints:
-    return tuple(normalize_axis(axis, rank) for axis in axes or range(rank))
+def present_axes(axes: Ints, rank: int) -> Ints:
+    """As in ONNX Runtime, axes past the last are left out, so an image's axes suit any rank."""
+    present = [axis for axis in axes if axis < rank] or axes or range(rank)
+    return tuple(normalize_axis(axis, rank) for axis in present)
 
 
 def _all_but_axes(site: Site, position: int, axis: int) -> int | None:
-    return None if axis in _normalized_axes(site["axes"], site.rank(0)) else axis
+    return None if axis in present_axes(site["axes"], site.rank(0)) else axis
 
 
 @op("MeanVarianceNormalization", since=9, shape=like_input, rows=_all_but_axes)
@@ -334,7 +336,7 @@ def mean_variance_normalization(
 ) -> Array:
     if not x.size:
         return x
-    axes = _normalized_axes(axes, x.ndim)
+    axes = present_axes(axes, x.ndim)
     wide = widened(x)
     y: Array = wide - wide.mean(axes, np.float64, keepdims=True).astype(wide.dtype)
     y /= np.sqrt((y * y).mean(axes, np.float64, keepdims=True)).astype(wide.dtype) + epsilon

@@ -138,8 +138,11 @@ class AveragePool:
     def __call__(self, x: Array, /) -> Array:
         geometry = self.window.over(x.shape[2:], self.window.kernel_shape)
         y = _reduce_windows(widened(x), geometry, np.add, 0)
-        y /= math.prod(_window_sizes(geometry, self.counts_padding))
+        y /= self._divisor(geometry)
         return y.astype(x.dtype, copy=False)
+
+    def _divisor(self, geometry: Geometry) -> Array | int:
+        return math.prod(_window_sizes(geometry, self.counts_padding))
 
 
 @op("AveragePool", until=18, shape=pooled_shape, rows=images_and_channels)

@@ -22,6 +22,8 @@ _Reduction: TypeAlias = Callable[[Array, Axes, bool], Any]
 def _chosen_axes(axes: Sequence[int], rank: int, noop_with_empty_axes: int) -> Axes:
     if not axes:
         return () if noop_with_empty_axes else tuple(range(rank))
+    if not rank and set(axes) <= {0, -1}:  # torch and ONNX Runtime reduce a scalar to itself.
+        return ()
     return tuple({normalize_axis(axis, rank) for axis in axes})
 
 

@@ -11,7 +11,7 @@ from tenserve_engine.ir import Array, Dim, Expr, Shape, dims
 from tenserve_engine.ir.assumptions import assume_nonnegative
 from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.registry import PartialShape, ShapeRule, op
-from tenserve_engine.ops.site import Site, Unknown
+from tenserve_engine.ops.site import Site, Unknown, normalize_axis
 from tenserve_engine.ops.tensor.operands import distinct_axes, integers
 from tenserve_engine.ops.tensor.shared_rules import (
     RulesWithValues,
@@ -206,7 +206,7 @@ def _squeeze_shape(site: Site) -> PartialShape:
     axes = _named_axes(site)
     if not axes:
         return tuple(size for size in static(shape) if size != 1)
-    dropped = distinct_axes(axes, len(shape))
+    dropped = {normalize_axis(axis, len(shape)) for axis in axes}
     return tuple(size for axis, size in enumerate(shape) if axis not in dropped)
 
 
@@ -215,10 +215,12 @@ def squeeze_by_attribute(x: Array, /, *, axes: Sequence[int] = ()) -> Array:
     try:
         return x.squeeze(tuple(axes) or None)
     except ValueError:
-        distinct_axes(axes, x.ndim)
+        distinct = {normalize_axis(axis, x.ndim) for axis in axes}
+    if any(x.shape[axis] != 1 for axis in distinct):
         raise OperatorError(
             f"cannot squeeze axes {list(axes)} of shape {list(x.shape)}: each must have size 1"
-        ) from None
+        )
+    return x.squeeze(tuple(distinct))
 
 
 @op("Squeeze", since=13, view=True, **_reshapes(_squeeze_shape))

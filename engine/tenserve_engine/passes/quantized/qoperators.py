@@ -109,7 +109,12 @@ def spell_unary(edit: Editor) -> Replacement:
     attributes: dict[str, Any] = dict(edit.root.attributes)
     if not x or attributes.pop("channels_last", 0) or attributes.pop("opset", 13) < 13:
         return None
-    return _stored(edit, edit.add(_standard_name(edit), x, **attributes), 3)
+    if not attributes.get("count_include_pad"):
+        return _stored(edit, edit.add(_standard_name(edit), x, **attributes), 3)
+    # This pool divides by its whole window, as opset 18's does unless it has `ceil_mode`.
+    if attributes.get("ceil_mode"):
+        return None
+    return _stored(edit, edit.add_node("AveragePool", "", 18, [x], attributes)[0], 3)
 
 
 @rule(lambda: microsoft.QLinearConcat())

@@ -4,8 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import get_all_operator_schema
 
 from tenserve_engine import load
+from tenserve_engine.ops import BUILT_IN
+from tenserve_engine.ops.registry import MICROSOFT
 from tests.engine.ops.nn.sweeps import SWEEPS, Dice
 from tests.support.arrays import floats, ints, scalar
 from tests.support.oracle import (
@@ -30,6 +33,7 @@ def test_sweep(name, subtests):
             assert_case_holds(drawn)
 
 
+GRIDS = scalar(0.1), scalar(3, np.uint8), scalar(0.1037), scalar(5, np.uint8)
 EDGES = {
     "conv-pointwise": case("Conv", [normal(2, 4, 3, 3), normal(6, 2, 1, 1)], group=2),
     "conv-pointwise-padded": case(
@@ -110,6 +114,45 @@ EDGES = {
     "stft-without-last-axis": case("STFT", [normal(2, 20), scalar(4), normal(8)], 17),
     "roi-align-no-regions": case("RoiAlign", [normal(1, 2, 4, 4), normal(0, 4), ints()]),
     "suppression-no-boxes": case("NonMaxSuppression", [normal(1, 0, 4), normal(1, 2, 0), ints(3)]),
+    "mean-variance-of-three-axes": case("MeanVarianceNormalization", [normal(2, 3, 4)], 9),
+    "early-mean-variance-of-a-matrix": case(
+        "MeanVarianceNormalization", [normal(4, 3)], 8, normalize_variance=0
+    ),
+    "squeeze-an-axis-twice": case("Squeeze", [normal(1, 3, 1)], 11, axes=[0, -3]),
+    "reduce-a-scalar": case("ReduceL1", [scalar(-2.0), ints(0)]),
+    **{
+        f"fused-gemm-{name}": microsoft(
+            "FusedGemm",
+            [normal(2, 3), normal(3, 4)],
+            activation=name,
+            activation_alpha=2.0,
+            activation_beta=beta,
+        )
+        for name, beta in (("Celu", None), ("ParametricSoftplus", 0.5))
+    },
+    **{
+        f"integer-product-scales-{name}": microsoft(
+            "MatMulIntegerToFloat", [*dice.quantized(np.uint8, 2, 3, 3), *scales]
+        )
+        for name, scales in {
+            "by-column-first": (dice.scale(3), dice.scale()),
+            "by-row-first": (dice.scale(3, 1), dice.scale()),
+            "by-row-second": (dice.scale(), dice.scale(3, 1)),
+        }.items()
+    },
+    **{
+        f"quantized-average-pool-{name}": microsoft(
+            "QLinearAveragePool",
+            [dice.quantized(np.uint8, 1, 2, 2, 5), *GRIDS],
+            constants=range(1, 5),
+            count_include_pad=1,
+            **window,
+        )
+        for name, window in {
+            "overhangs": {"kernel_shape": [3, 2], "strides": [3, 2]},
+            "ceil-mode": {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
+        }.items()
+    },
     "n-bits-reordered": microsoft(
         "MatMulNBits",
         [
@@ -197,3 +240,16 @@ def test_a_constant_frame_has_no_bin_of_exactly_zero():
         load(silence.model).run(silence.feeds),
     ):
         assert answer["y0"].any(-1).all()
+
+
+def test_every_attribute_that_onnxruntime_defines_is_known():
+    """It writes each one's default into the models that it optimizes and saves."""
+    declared = {operator.name for operator in BUILT_IN if operator.domain == MICROSOFT}
+    lacking = [
+        (schema.name, name)
+        for schema in get_all_operator_schema()
+        if schema.domain == MICROSOFT and schema.name in declared
+        for name in schema.attributes
+        if name not in BUILT_IN.find(MICROSOFT, schema.name, 1).attribute_parameters
+    ]
+    assert not lacking
