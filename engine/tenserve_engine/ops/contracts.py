@@ -12,7 +12,7 @@ import numpy as np
 from onnx.defs import OpSchema
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Graph, Node, ValueType
+from tenserve_engine.ir import Array, Graph, Node, ValueType
 from tenserve_engine.ops.registry import Body, Operator
 from tenserve_engine.ops.schemas import schema_of
 from tenserve_engine.ops.tensor.operands import require_choice
@@ -112,8 +112,9 @@ def contract_of(operator: Operator, version: int) -> Contract:
 def _from_signature(operator: Operator) -> tuple[Contract, bool]:
     """The contract, and whether the operator takes attributes that it does not name."""
     function = operator.function
+    call = function.__call__ if isinstance(function, type) else function
     keywords = _parameters(function)
-    positional = _parameters(function.__call__)[1:] if isinstance(function, type) else keywords
+    positional = keywords if call is function else _parameters(call)[1:]
     inputs = [p for p in positional if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
     attributes = [p for p in keywords if p.kind is p.KEYWORD_ONLY and p.name != "output_count"]
     contract = Contract(
@@ -122,12 +123,23 @@ def _from_signature(operator: Operator) -> tuple[Contract, bool]:
         frozenset(p.name for p in attributes if p.default is p.empty),
         {position: p.name for position, p in enumerate(inputs) if _is_required(p)},
         _UNLIMITED if any(p.kind is p.VAR_POSITIONAL for p in positional) else len(inputs),
+        _most_outputs(_signature(call).return_annotation),
     )
     return contract, any(p.kind is p.VAR_KEYWORD for p in keywords)
 
 
+def _signature(function: Any) -> inspect.Signature:
+    return inspect.signature(function, eval_str=True)
+
+
 def _parameters(function: Any) -> list[_Parameter]:
-    return list(inspect.signature(function, eval_str=True).parameters.values())
+    return list(_signature(function).parameters.values())
+
+
+def _most_outputs(returned: Any) -> int:
+    """The number of arrays that a function's return annotation promises, if it fixes one."""
+    items = typing.get_args(returned) if typing.get_origin(returned) is tuple else (returned,)
+    return len(items) if all(item == Array for item in items) else _UNLIMITED
 
 
 def _alternatives(annotation: Any) -> tuple[Any, ...]:

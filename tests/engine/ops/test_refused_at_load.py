@@ -29,6 +29,25 @@ REFUSALS = {
     "quant_type is 'fp4'": microsoft("QMoE", QUANTIZED_EXPERTS, quant_type="fp4"),
     "packed for a GPU": microsoft("QMoE", QUANTIZED_EXPERTS, weights_prepacked=1),
     "state_window is 2": microsoft("CausalConvWithState", [X, X], state_window=2),
+    r"strides is \[1\]": case("MaxPool", [IMAGE], kernel_shape=[2, 2], strides=[1]),
+    r"perm \[0, 0\]": case("Transpose", [X], perm=[0, 0]),
+    "99 is not the number of an element type": case("Cast", [X], to=99),
+    "alpha must not be 0": case("Celu", [X], alpha=0.0),
+    "not an equation": case("Einsum", [X], equation="i1->"),
+    "both given": case("Split", [X, ints(1, 1)], outputs=2, num_outputs=2),
+    "num_outputs is 3": case("Split", [X], outputs=2, num_outputs=3),
+    r"is \(0, 0\)": case("ReverseSequence", [X, ints(1, 1)], batch_axis=0),
+    "give a height and a width": case("MaxRoiPool", [IMAGE, X], pooled_shape=[2]),
+    "it has 3 outputs, but the most it can have is 2": microsoft(
+        "CausalConvWithState", [X, X], outputs=3
+    ),
+    "do_rotary needs cos_cache": microsoft(
+        "GroupQueryAttention",
+        [X, X, X, None, None, ints(0), ints(1)],
+        num_heads=1,
+        kv_num_heads=1,
+        do_rotary=1,
+    ),
 }
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, dims
+from tenserve_engine.ir import Array, Node, dims
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.attention.core import (
     Band,
@@ -141,12 +141,18 @@ def _from_each(x: Array, starts: Array, count: int, axis: int) -> Array:
     return np.take_along_axis(x, np.expand_dims(indices, others), axis)
 
 
+def _check_rotary_caches(node: Node) -> None:
+    if node.attributes.get("do_rotary") and None in (node.input(7), node.input(8)):
+        raise OperatorError("do_rotary needs cos_cache and sin_cache")
+
+
 @op(
     "GroupQueryAttention",
     domain=MICROSOFT,
     shape=_grouped_shapes,
     dtype=input_dtype,
     rows=_grouped_rows,
+    check=_check_rotary_caches,
     looks_up=True,
 )
 class GroupQueryAttention:
@@ -240,8 +246,7 @@ class GroupQueryAttention:
         if key_norm is not None:
             (key,) = rms_normalization(key, key_norm, epsilon=self.epsilons[1])
         if self.rotates:
-            if cos is None or sin is None:
-                raise OperatorError("do_rotary needs cos_cache and sin_cache")
+            assert cos is not None and sin is not None
             positions = offsets[:, None] + np.arange(tokens)
             if ids is not None:
                 is_prompt = total == tokens and query_lengths is None

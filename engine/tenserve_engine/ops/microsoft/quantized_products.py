@@ -1,6 +1,5 @@
 """Quantized matrix products with a scale and a bias applied."""
 
-
 import numpy as np
 
 from tenserve_engine.ir import Array, Shape, dtypes

@@ -97,6 +97,8 @@ class Window:
         for name, least in ("kernel_shape", 1), ("strides", 1), ("dilations", 1), ("pads", 0):
             if min(values := getattr(self, name), default=least) < least:
                 raise OperatorError(f"{name} is {list(values)}; each must be at least {least}")
+        if self.kernel_shape:  # It gives the rank, so the lengths of the others can be checked.
+            self._axes(len(self.kernel_shape), self.kernel_shape)
 
     @classmethod
     def of(cls, attributes: Mapping[str, Any]) -> Self:

@@ -1,7 +1,7 @@
 """Activation functions."""
 
 from functools import cache
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 
@@ -155,11 +155,14 @@ def selu(
     return elu(x, alpha=alpha) * gamma
 
 
+def _require_nonzero(name: str, value: float) -> None:
+    if value == 0:
+        raise OperatorError(f"{name} must not be 0")
+
+
 @op("Celu", since=12, **UNARY)
 @in_float
-def celu(x: Array, /, *, alpha: float = 1.0) -> Array:
-    if alpha == 0:
-        raise OperatorError("alpha must not be 0")
+def celu(x: Array, /, *, alpha: Annotated[float, _require_nonzero] = 1.0) -> Array:
     return np.asarray(relu(x) + np.minimum(alpha * np.expm1(x / alpha), 0))
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
 import ml_dtypes
 import numpy as np
@@ -15,6 +15,9 @@ from tenserve_engine.ops.site import Site, Unknown
 from tenserve_engine.ops.tensor.logic import is_nonzero
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import UNARY, RulesWithValues
+
+_TypeCode: TypeAlias = Annotated[int, lambda _, code: dtypes.from_code(code)]
+_Rounding: TypeAlias = Literal["up", "down", "nearest"]
 
 # numpy numbers the types that ml_dtypes adds from here.
 _FIRST_USER_TYPE = 256
@@ -33,7 +36,7 @@ def convert(
     dtype: DType,
     *,
     saturate: int = 1,
-    round_mode: Literal["up", "down", "nearest"] = "up",
+    round_mode: _Rounding = "up",
 ) -> Array:
     """What Cast does in the newest opset."""
     if x.dtype == dtype:
@@ -62,9 +65,7 @@ def _is_native(dtype: DType) -> bool:
     return dtype.num < _FIRST_USER_TYPE
 
 
-def _to_power_of_two(
-    x: Array, saturate: int, round_mode: Literal["up", "down", "nearest"]
-) -> Array:
+def _to_power_of_two(x: Array, saturate: int, round_mode: _Rounding) -> Array:
     """float8e8m0 holds 2**-127 to 2**127 as a biased exponent, and 255 for NaN."""
     magnitude = abs(x).astype(np.float64)
     inside = magnitude.clip(2.0**-127, 2.0**127)
@@ -131,14 +132,12 @@ _CAST: RulesWithValues = {"values": _cast_values, **UNARY}
 
 
 @op("Cast", since=6, until=23, dtype=dtype_attribute("to"), **_CAST)
-def cast_before_24(x: Array, /, *, to: int, saturate: int = 1) -> Array:
+def cast_before_24(x: Array, /, *, to: _TypeCode, saturate: int = 1) -> Array:
     return _convert_before_24(x, dtypes.from_code(to), saturate)
 
 
 @op("Cast", since=24, dtype=dtype_attribute("to"), **_CAST)
-def cast(
-    x: Array, /, *, to: int, saturate: int = 1, round_mode: Literal["up", "down", "nearest"] = "up"
-) -> Array:
+def cast(x: Array, /, *, to: _TypeCode, saturate: int = 1, round_mode: _Rounding = "up") -> Array:
     return convert(x, dtypes.from_code(to), saturate=saturate, round_mode=round_mode)
 
 
@@ -154,7 +153,7 @@ def cast_like(
     /,
     *,
     saturate: int = 1,
-    round_mode: Literal["up", "down", "nearest"] = "up",
+    round_mode: _Rounding = "up",
 ) -> Array:
     return convert(x, like.dtype, saturate=saturate, round_mode=round_mode)
 
@@ -168,7 +167,7 @@ def _bit_width(dtype: DType) -> int:
 
 
 @op("BitCast", since=26, dtype=dtype_attribute("to"), **UNARY)
-def bit_cast(x: Array, /, *, to: int) -> Array:
+def bit_cast(x: Array, /, *, to: _TypeCode) -> Array:
     dtype = dtypes.from_code(to)
     width = _bit_width(x.dtype)
     if _bit_width(dtype) != width:

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Dim, Shape, dims
+from tenserve_engine.ir import Array, Dim, Node, Shape, dims
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
@@ -23,14 +23,23 @@ _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 _WORTH_PLANNING = 20_000
 
 
+def _terms(equation: str, inputs: int) -> list[tuple[str, ...]]:
+    """Each input's term and then the output's, as the letters before and after any ellipsis."""
+    left, _, right = equation.replace(" ", "").partition("->")
+    matches = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
+    if not all(matches) or len(matches) != inputs + 1:
+        raise OperatorError(f"{equation!r} is not an equation for {inputs} inputs")
+    return [match.groups("") for match in matches if match]
+
+
+def _check_equation(node: Node) -> None:
+    _terms(node.attributes["equation"], len(node.inputs))
+
+
 @lru_cache(maxsize=1024)
 def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[_Labels], _Labels]:
     """Number the axes of each input and of the output, with ellipses written out."""
-    left, arrow, right = equation.replace(" ", "").partition("->")
-    matches = [_TERM.fullmatch(term) for term in (*left.split(","), right)]
-    *terms, result = [match.groups("") for match in matches if match] or [("", "", "")]
-    if not all(matches) or len(terms) != len(ranks):
-        raise OperatorError(f"{equation!r} is not an equation for {len(ranks)} inputs")
+    *terms, result = _terms(equation, len(ranks))
     spans = [rank - len(head + tail) for (head, _, tail), rank in zip(terms, ranks, strict=True)]
     if any(
         span < 0 or (span and not dots) for span, (_, dots, _) in zip(spans, terms, strict=True)
@@ -38,7 +47,7 @@ def _parse(equation: str, ranks: tuple[int, ...]) -> tuple[list[_Labels], _Label
         raise OperatorError(f"{equation!r} does not fit inputs of ranks {list(ranks)}")
     written = "".join(head + tail for head, _, tail in terms)
     letters, widest = sorted(set(written)), max(spans)
-    if not arrow:
+    if ">" not in equation:
         result = ("", "...", "".join(letter for letter in letters if written.count(letter) == 1))
     kept = result[0] + result[2]
     if len(set(kept)) != len(kept) or not set(kept) <= set(letters):
@@ -76,7 +85,7 @@ def _einsum_rows(site: Site, position: int, axis: int) -> int | None:
     return output.index(label) if label in output and not on_a_diagonal else None
 
 
-@op("Einsum", since=12, shape=_einsum_shape, rows=_einsum_rows)
+@op("Einsum", since=12, shape=_einsum_shape, rows=_einsum_rows, check=_check_equation)
 def einsum(*operands: Array, equation: str) -> Array:
     inputs, output = _parse(equation, tuple(x.ndim for x in operands))
     try:

@@ -7,7 +7,7 @@ from itertools import accumulate, chain, compress, pairwise
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Dim, Shape, dims
+from tenserve_engine.ir import Array, Dim, Node, Shape, dims
 from tenserve_engine.ir.assumptions import assume_equal, assume_nonnegative
 from tenserve_engine.ops.batch_rules import all_but, broadcasting
 from tenserve_engine.ops.budget import reserve
@@ -109,7 +109,15 @@ def split_by_attribute(
     return tuple([along(x, axis, slice(*ends)) for ends in pairwise(accumulate(parts, initial=0))])
 
 
-@op("Split", since=13, view=True, **_SPLIT)
+def _check_output_count(node: Node) -> None:
+    count = node.attributes.get("num_outputs")
+    if count is not None and node.input(1) is not None:
+        raise OperatorError("split and num_outputs are both given; keep one")
+    if count not in (None, len(node.outputs)):
+        raise OperatorError(f"num_outputs is {count}, but there are {len(node.outputs)}")
+
+
+@op("Split", since=13, view=True, check=_check_output_count, **_SPLIT)
 def split(
     x: Array,
     parts: Array | None = None,
@@ -121,10 +129,6 @@ def split(
 ) -> tuple[Array, ...]:
     lengths: Sequence[Dim] = () if parts is None else sizes(parts, "split")
     if num_outputs is not None:
-        if parts is not None:
-            raise OperatorError("split and num_outputs are both given; keep one")
-        if num_outputs != output_count:
-            raise OperatorError(f"num_outputs is {num_outputs}, but there are {output_count}")
         length = x.shape[normalize_axis(axis, x.ndim)]
         lengths = _even_parts(length, num_outputs, last_may_be_short=True)
     return split_by_attribute(x, axis=axis, split=lengths, output_count=output_count)

@@ -1,15 +1,15 @@
 """Operators that move elements between axes or along them."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Annotated, Literal
 
 import numpy as np
 
 from tenserve_engine.errors import OperatorError
-from tenserve_engine.ir import Array, Shape, dtypes
+from tenserve_engine.ir import Array, Node, Shape, dtypes
 from tenserve_engine.ops.batch_rules import first_axis
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import Positive
+from tenserve_engine.ops.nn.operands import Positive, require_axes
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
@@ -24,6 +24,12 @@ def _permutation(site: Site) -> list[int]:
     return [axis % rank for axis in site["perm"] or reversed(range(rank))]
 
 
+def _require_permutation(name: str, axes: Sequence[int]) -> None:
+    rank = len(axes)
+    if {axis % rank for axis in axes if -rank <= axis < rank} != set(range(rank)):
+        raise OperatorError(f"{name} {list(axes)} must name each axis once")
+
+
 @op(
     "Transpose",
     shape=lambda site: tuple(site.shape(0)[axis] for axis in _permutation(site)),
@@ -31,20 +37,13 @@ def _permutation(site: Site) -> list[int]:
     rows=lambda site, position, axis: _permutation(site).index(axis),
     view=True,
 )
-def transpose(x: Array, /, *, perm: Sequence[int] = ()) -> Array:
+def transpose(x: Array, /, *, perm: Annotated[Sequence[int], _require_permutation] = ()) -> Array:
     try:
         return x.transpose(perm or None)
     except ValueError:
         raise OperatorError(
             f"perm {list(perm)} must name each axis of shape {list(x.shape)} once"
         ) from None
-
-
-def _require_blocks(x: Array, blocksize: Positive, mode: Literal["DCR", "CRD"]) -> None:
-    if blocksize < 1:
-        raise OperatorError(f"blocksize must be positive, but is {blocksize}")
-    if x.ndim != 4:
-        raise OperatorError(f"the input must have 4 axes, but has shape {list(x.shape)}")
 
 
 def _depth_to_space_shape(site: Site) -> Shape:
@@ -56,7 +55,7 @@ def _depth_to_space_shape(site: Site) -> Shape:
 def depth_to_space(
     x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Array:
-    _require_blocks(x, blocksize, mode)
+    require_axes("the input", x, 4)
     (batch, channels, height, width), block = x.shape, blocksize
     depth, left_over = divmod(channels, block * block)
     if left_over:
@@ -84,7 +83,7 @@ def _space_to_depth_shape(site: Site) -> Shape:
 def space_to_depth(
     x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Array:
-    _require_blocks(x, blocksize, mode)
+    require_axes("the input", x, 4)
     (batch, channels, height, width), block = x.shape, blocksize
     if height % block or width % block:
         raise OperatorError(f"a {height}×{width} image does not divide into {block}×{block} blocks")
@@ -112,11 +111,15 @@ def _reverse_sequence_rows(site: Site, position: int, axis: int) -> int | None:
     return None if axis == site["time_axis"] else axis
 
 
-@op("ReverseSequence", since=10, shape=like_input, rows=_reverse_sequence_rows)
+def _check_axes(node: Node) -> None:
+    axes = node.attributes.get("batch_axis", 1), node.attributes.get("time_axis", 0)
+    require_choice("(batch_axis, time_axis)", axes, ((0, 1), (1, 0)))
+
+
+@op("ReverseSequence", since=10, shape=like_input, rows=_reverse_sequence_rows, check=_check_axes)
 def reverse_sequence(
     x: Array, sequence_lens: Array, /, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
-    require_choice("(batch_axis, time_axis)", (batch_axis, time_axis), ((0, 1), (1, 0)))
     require_rank(x, 2)
     batch, duration = x.shape[batch_axis], x.shape[time_axis]
     if sequence_lens.shape != (batch,):

@@ -1,7 +1,7 @@
 """Operators on the boxes of object detectors."""
 
 import math
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -93,15 +93,14 @@ def roi_align(
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
 ) -> Array:
-    shifts = {"half_pixel": 0.5, "output_half_pixel": 0}
     _require_regions(x, regions, images, 4)
-    bins = output_height, output_width
-    shift, ratio = shifts[coordinate_transformation_mode], max(0, sampling_ratio)
+    shift = 0.5 if coordinate_transformation_mode == "half_pixel" else 0
+    ratio = max(0, sampling_ratio)
     corners = widened(regions) * spatial_scale - shift
     starts, extents = corners[:, :2], corners[:, 2:] - corners[:, :2]
     extents = extents if shift else np.maximum(extents, 1)
     wide = widened(x)
-    y = np.zeros((len(regions), x.shape[1], *bins), x.dtype)
+    y = np.zeros((len(regions), x.shape[1], output_height, output_width), x.dtype)
     for index, image in budget.interruptible(enumerate(integers(images, "batch_indices"))):
         (left, top), (width, height) = starts[index], extents[index]
         down = _Samples.along(top, height, output_height, ratio, x.shape[2])
@@ -151,12 +150,20 @@ def _largest_in_bins(x: Array, axis: int, first: int, last: int, bins: int) -> A
     return np.moveaxis(y, 0, axis)
 
 
+def _require_bins(name: str, sizes: Ints) -> None:
+    if len(sizes) != 2 or min(sizes) < 1:
+        raise OperatorError(f"{name} is {list(sizes)}; give a height and a width")
+
+
 @op("MaxRoiPool", shape=lambda site: (site.shape(1)[0], site.shape(0)[1], *site["pooled_shape"]))
 def max_roi_pool(
-    x: Array, regions: Array, /, *, pooled_shape: Ints, spatial_scale: float = 1.0
+    x: Array,
+    regions: Array,
+    /,
+    *,
+    pooled_shape: Annotated[Ints, _require_bins],
+    spatial_scale: float = 1.0,
 ) -> Array:
-    if len(pooled_shape) != 2 or min(pooled_shape) < 1:
-        raise OperatorError(f"pooled_shape is {list(pooled_shape)}; give a height and a width")
     require_axes("rois", regions, 2)
     _require_regions(x, regions, regions[:, :1], 5)
     scaled = (widened(regions[:, 1:]) * spatial_scale).clip(-(2**30), 2**30)
