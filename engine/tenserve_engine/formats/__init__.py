@@ -46,6 +46,6 @@ def _read(contents: Contents, external: ExternalData) -> Source:
 
     from tenserve_engine.formats.rten.reader import looks_like_rten, read_rten
 
-    if bytes(buffer[:4]) == b"RTEN" or looks_like_rten(buffer):
+    if looks_like_rten(buffer):
         return read_rten(buffer, contents.sha256)
     raise LoadError(f"this is not an ONNX or RTen model; it starts with {bytes(buffer[:12])!r}")

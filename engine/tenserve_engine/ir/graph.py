@@ -80,7 +80,7 @@ class Node:
             value.producer = self
 
     def input(self, position: int) -> Value | None:
-        """None if it is skipped."""
+        """The input at this position, or None if it is skipped."""
         return self.inputs[position] if position < len(self.inputs) else None
 
     @property
@@ -145,7 +145,7 @@ class Graph:
                     yield attribute
 
     def unlink(self) -> None:
-        """End the graph's use. Its nodes and values form cycles, and would outlive it."""
+        """Break the cycles between nodes and values, so that a finished graph is freed at once."""
         for node in self.all_nodes():
             for value in node.outputs:
                 value.producer = None

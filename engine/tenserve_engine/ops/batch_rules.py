@@ -20,6 +20,15 @@ def broadcasting(site: Site, position: int, axis: int) -> int:
     return axis + len(site.output_shape()) - site.rank(position)
 
 
+def broadcasting_only(*positions: int) -> RowsRule:
+    """These inputs broadcast together, and the others are settings."""
+
+    def rule(site: Site, position: int, axis: int) -> int | None:
+        return broadcasting(site, position, axis) if position in positions else None
+
+    return rule
+
+
 def in_element_order(site: Site, position: int, axis: int) -> None:
     """Marks operators that only change the first input's shape: the proof compares shapes."""
 

@@ -43,9 +43,9 @@ class Operator:
     `function` takes inputs by position and attributes by keyword, and returns one value or a
     tuple with at least as many as the node has outputs. It never writes to its inputs, which may
     be read-only, unaligned or of any strides. A keyword named `output_count` receives the number
-    of outputs. Attributes annotated with `Literal` or `Positive` are checked at load. A class may
-    stand in for the function: it is built from the attributes at load, where it may refuse them,
-    and its instance is called with the inputs.
+    of outputs. An attribute annotated with `Literal`, or with `Annotated` and a check as
+    `Positive` is, is checked at load. A class may stand in for the function: it is built from the
+    attributes at load, where it may refuse them, and its instance is called with the inputs.
     """
 
     name: str

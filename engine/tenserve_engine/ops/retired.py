@@ -8,12 +8,12 @@ from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.batch_rules import first_axis
 from tenserve_engine.ops.nn.activations import affine, parametric_softplus, scaled_tanh
 from tenserve_engine.ops.nn.normalization import mean_variance_normalization, present_axes
-from tenserve_engine.ops.nn.operands import per_channel, require_axes
 from tenserve_engine.ops.nn.pooling import images_and_channels
 from tenserve_engine.ops.registry import Declaration, alias, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import activations, slicing
+from tenserve_engine.ops.tensor.operands import per_channel, require_rank
 from tenserve_engine.ops.tensor.precision import in_float
 from tenserve_engine.ops.tensor.shared_rules import same_axis
 
@@ -35,7 +35,7 @@ def scale(x: Array, /, *, scale: float = 1.0) -> Array:
 @op("ImageScaler", shape=like_input, dtype=input_dtype, rows=first_axis)
 @in_float
 def image_scaler(x: Array, /, *, bias: tuple[float, ...] = (), scale: float = 1.0) -> Array:
-    require_axes("the input", x, 4)
+    require_rank("the input", x, 4)
     y = x * scale
     if bias:
         y += per_channel("the bias", np.array(bias, x.dtype), x)
@@ -75,7 +75,7 @@ class Crop:
         self.border, self.size = border, scale
 
     def __call__(self, x: Array, /) -> Array:
-        require_axes("the input", x, 4)
+        require_rank("the input", x, 4)
         left, top, right, bottom = self.border
         height, width = self.size or (x.shape[2] - top - bottom, x.shape[3] - left - right)
         y = x[:, :, top : top + height, left : left + width]

@@ -51,6 +51,6 @@ def embedding_bag(
 
 
 def _clamped(bounds: Array, size: int) -> Array:
-    """As Slice reads them."""
+    """The bounds as Slice reads them: negative ones count from the end, and all are clamped."""
     bounds = bounds.astype(np.int64).clip(-size, size)
     return np.where(bounds < 0, bounds + size, bounds)

@@ -45,9 +45,10 @@ def cached_attention(
     Only the engine makes the operands, and they are trusted.
     """
     _, heads, _, depth = key.shape
-    middle, end = offset + key[0, :, 0].size * PAGE_TOKENS, value[0, :, 0].size * PAGE_TOKENS
+    middle = offset + key[0, :, 0].size * PAGE_TOKENS
+    end = middle + value[0, :, 0].size * PAGE_TOKENS
     keys = pool[:, offset:middle].reshape(len(pool), heads, depth, PAGE_TOKENS)
-    values = pool[:, middle : middle + end].reshape(len(pool), heads, PAGE_TOKENS, -1)
+    values = pool[:, middle:end].reshape(len(pool), heads, PAGE_TOKENS, -1)
     pages, places = page_table[slots, positions // PAGE_TOKENS], positions % PAGE_TOKENS
     keys[pages, :, :, places] = key[0].swapaxes(0, 1)
     values[pages, :, places] = value[0].swapaxes(0, 1)

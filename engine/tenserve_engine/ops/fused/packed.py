@@ -25,7 +25,7 @@ PACKING_OPERATORS = frozenset(
     | {"PackRequests", "UnpackRequests"}
 )
 
-# Python's cost a request matters only beside small values, so only those are remembered.
+# Python's overhead for each request matters only for small values, so only those are cached.
 _LARGEST_REMEMBERED_BYTES = 2**17
 _MOST_REMEMBERED_BYTES = 2**24
 _ENTRY_BYTES = 2**10
@@ -41,7 +41,7 @@ class Axes(NamedTuple):
     rows: int | None
     """None if all rows share the value."""
     lengths: tuple[int, ...] = ()
-    """None for a value of each row, one for a value of each token, two for each pair of tokens."""
+    """No axes for a value of each row, one for a value of each token, two for each token pair."""
 
     @property
     def named(self) -> tuple[int, ...]:

@@ -20,11 +20,16 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.attention.standard import in_heads
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, RowsRule, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integer
+from tenserve_engine.ops.tensor.operands import (
+    integer,
+    positive,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul
 
@@ -88,7 +93,7 @@ def _masked_rows(batch_axes: Mapping[int, int], *, mask: int, outputs: Ints) -> 
         # A vector of any other length is read in a way that depends on the size of the batch.
         if site.has(mask) and site.rank(mask) == 1 and site.shape(mask) != site.shape(0)[:1]:
             return None
-        # Beams read each other's rows.
+        # Only a bias with four axes has a batch axis, and beams (input 9) read each other's rows.
         if (position == 5 and site.rank(5) != 4) or site.has(9):
             return None
         kept = axis == (0 if position == mask else batch_axes.get(position))
@@ -136,7 +141,7 @@ class _ProjectedAttention(_MaskedAttention):
     def _attend_to_projection(
         self, projected: Array, mask: Array | None, past: Array | None, bias: Array | None
     ) -> tuple[Array, ...]:
-        require_axes("the input", projected, 3)
+        require_rank("the input", projected, 3)
         widths = self.widths or (projected.shape[2] // 3,) * 3
         if len(widths) != 3 or min(widths) < 1 or sum(widths) != projected.shape[2]:
             raise OperatorError(
@@ -173,7 +178,7 @@ class Attention(_ProjectedAttention):
         /,
     ) -> tuple[Array, ...]:
         """`past_length` has a meaning only with a shared buffer."""
-        require_axes("the weight", weight, 2)
+        require_rank("the weight", weight, 2)
         projected = matmul(widened(x), widened(weight))
         if bias is not None:
             require_shape("the bias", bias, weight.shape[1])
@@ -230,7 +235,7 @@ def _along_beams(past: Array, sources: Array | None) -> Array:
     """Each beam's own past. `sources` says, as [batch, beam, token], which beam holds a token."""
     if sources is None:
         return past
-    require_axes("cache_indirection", sources, 3)
+    require_rank("cache_indirection", sources, 3)
     batch, beams, tokens = sources.shape
     if batch * beams != len(past) or tokens < past.shape[2]:
         raise OperatorError(
@@ -280,7 +285,7 @@ class MultiHeadAttention(_MaskedAttention):
         buffers, start = (past_key, past_value), integer(past_length, "past_sequence_length")
         stop = start + heads[1].shape[2]
         for buffer in buffers:
-            require_axes("the past", buffer, 4)
+            require_rank("the past", buffer, 4)
             if start < 0 or stop > buffer.shape[2]:
                 raise OperatorError(
                     f"past_sequence_length is {start} with {stop - start} new tokens, "
@@ -303,7 +308,7 @@ class MultiHeadAttention(_MaskedAttention):
             return [queries, *self._unpacked("the packed key and value", key, 2)]
         if key.ndim == 4:
             require_shape("the key", key, len(key), self.heads, *key.shape[2:])
-            require_axes("the value", value, 4)
+            require_rank("the value", value, 4)
             return [queries, key, value]
         return [
             queries,

@@ -10,11 +10,17 @@ from tenserve_engine.ir import Array, DType, Shape
 from tenserve_engine.ir.sizes import ceil_divide, runs
 from tenserve_engine.ops.batch_rules import all_but_last
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_choice
+from tenserve_engine.ops.tensor.operands import (
+    positive,
+    require_broadcast_to,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 # Weights are expanded this many at a time, so that they go from the cache into the product.
@@ -195,7 +201,7 @@ def gather_block_quantized(
     quantize_axis: int = 1,
 ) -> Array:
     axis, blocked = normalize_axis(gather_axis, data.ndim), normalize_axis(quantize_axis, data.ndim)
-    require_axes("scales", scales, data.ndim)
+    require_rank("scales", scales, data.ndim)
     fields = _fields_per_byte(data.dtype, bits)
     if fields > 1 and axis == data.ndim - 1:
         raise OperatorError("it cannot gather along the axis that is packed into bytes")

@@ -7,11 +7,10 @@ from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops.batch_rules import all_but_last
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.nn.operands import positive, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.tensor.operands import positive, require_choice, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul
 

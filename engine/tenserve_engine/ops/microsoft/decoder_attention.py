@@ -21,11 +21,17 @@ from tenserve_engine.ops.nn.attention.core import (
 )
 from tenserve_engine.ops.nn.attention.rotary import Rotary, angles_at, rotated
 from tenserve_engine.ops.nn.normalization import rms_normalization
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site, Unknown
-from tenserve_engine.ops.tensor.operands import integer, require_choice
+from tenserve_engine.ops.tensor.operands import (
+    integer,
+    positive,
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -69,7 +75,7 @@ class RotaryEmbedding(Rotary):
 
     def _arrange(self, x: Array, *others: Any) -> tuple[Array, Array, Array]:
         ids, cos, sin = others
-        require_axes("cos_cache", cos, 2)
+        require_rank("cos_cache", cos, 2)
         heads = x
         if x.ndim == 3:
             by_cache = not self._rotated or not self._heads
@@ -110,7 +116,7 @@ def _present(past: Array | None, new: Array, starts: Array, total: int) -> Array
     batch, heads, count, width = new.shape
     if past is None or is_empty_cache(past):
         past = new[:, :, :0]
-    require_axes("the past", past, 4)
+    require_rank("the past", past, 4)
     require_shape("the past", past, batch, heads, past.shape[2], width)
     if past.dtype != new.dtype:
         raise OperatorError(f"the past is {past.dtype}; it must be {new.dtype}, as the query is")
@@ -134,8 +140,8 @@ def _evicted(lengths: Array, capacity: int, window: int) -> Array:
     return dropped
 
 
-def _from_each(x: Array, starts: Array, count: int, axis: int) -> Array:
-    """So many entries along an axis from each sequence's own start, the last one repeating."""
+def _slice_each_row(x: Array, starts: Array, count: int, axis: int) -> Array:
+    """`count` entries along an axis from each sequence's start. Past the end, the last repeats."""
     indices = np.minimum(starts[:, None] + np.arange(count), x.shape[axis] - 1)
     others = [other for other in range(1, 4) if other != axis]
     return np.take_along_axis(x, np.expand_dims(indices, others), axis)
@@ -256,7 +262,7 @@ class GroupQueryAttention:
             key = rotated(key, cos, sin, interleaved=self.interleaved) if key.size else key
         starts = offsets if key.shape[2] else lengths
         if bias is not None:
-            require_axes("attention_bias", bias, 2, 3, 4)
+            require_rank("attention_bias", bias, 2, 3, 4)
         biases = [] if bias is None else [bias[..., :tokens, :total]]
         if self.slides:
             # From here on, places count from the first token that the past still holds.
@@ -264,7 +270,7 @@ class GroupQueryAttention:
             gone, going = (_evicted(n, capacity, self.behind + 1) for n in (starts, lengths))
             starts, offsets, lengths = starts - gone, offsets - gone, lengths - gone
             total = int(offsets.max(initial=0)) + tokens
-            biases = [_from_each(b[(None,) * (4 - b.ndim)], gone, total, 3) for b in biases]
+            biases = [_slice_each_row(b[(None,) * (4 - b.ndim)], gone, total, 3) for b in biases]
         key = _present(past_key, key, starts, total)
         value = _present(past_value, value, starts, total)
         if lengths.min(initial=total) < total:
@@ -286,7 +292,7 @@ class GroupQueryAttention:
         )
         scores[scores == -np.inf] = 0
         if self.slides:
-            key, value = (_from_each(x, going - gone, capacity, 2) for x in (key, value))
+            key, value = (_slice_each_row(x, going - gone, capacity, 2) for x in (key, value))
         return merge_heads(y), key, value, scores
 
     def _sliding_capacity(self, past: Array | None) -> int:

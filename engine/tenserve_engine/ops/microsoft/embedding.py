@@ -7,11 +7,15 @@ import numpy as np
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.normalization import layer_normalization
-from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.nn.quantized.linear import dequantize_linear
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_broadcast_to
+from tenserve_engine.ops.tensor.operands import (
+    require_broadcast_to,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -36,8 +40,8 @@ def _summed(
     segment_ids: Array | None,
     segments: _Table | None,
 ) -> Array:
-    require_axes("input_ids", ids, 2)
-    require_axes("the table for input_ids", words.entries, 2)
+    require_rank("input_ids", ids, 2)
+    require_rank("the table for input_ids", words.entries, 2)
     width = words.entries.shape[1]
     position_ids = np.arange(ids.shape[1]) if position_ids is None else position_ids
     require_broadcast_to(position_ids, ids.shape, "position_ids")

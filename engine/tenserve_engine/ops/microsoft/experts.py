@@ -11,12 +11,12 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Node
 from tenserve_engine.ops.budget import interruptible
 from tenserve_engine.ops.microsoft.block_quantized import BlockWeights, unpacked
-from tenserve_engine.ops.nn.operands import Positive, require_axes, require_shape
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.tensor.activations import relu, swish
 from tenserve_engine.ops.tensor.erf import gelu
+from tenserve_engine.ops.tensor.operands import Positive, require_rank, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 
 _Activation: TypeAlias = Literal["relu", "gelu", "silu", "identity", "swiglu", "geglu"]
@@ -78,7 +78,7 @@ def _quantized_product(
         zeros = np.broadcast_to(np.float32(2 ** (bits - 1)), (width, blocks))
     else:
         name, experts = f"{layer.name}'s zero points", len(layer.weights)
-        require_axes(name, zero_points, 2, 3)
+        require_rank(name, zero_points, 2, 3)
         require_shape(name, zero_points, experts, *zero_points.shape[1:])
         zeros = unpacked(zero_points[expert], bits)[..., : scales.shape[-1]].reshape(width, blocks)
     steps = widened(scales[expert]).reshape(width, blocks)
@@ -99,16 +99,16 @@ class _Experts:
 
     def choose(self, scores: Array) -> Array:
         """[token, k]: the best experts, the first of equals winning."""
-        require_axes("router_probs", scores, 2)
+        require_rank("router_probs", scores, 2)
         if self.count > scores.shape[1]:
             raise OperatorError(f"k is {self.count}, but there are {scores.shape[1]} experts")
         return np.argsort(-widened(scores), 1, kind="stable")[:, : self.count]
 
     def mix(self, x: Array, scores: Array, chosen: Array, shares: Array, *layers: _Layer) -> Array:
-        require_axes("the input", x, 2, 3)
+        require_rank("the input", x, 2, 3)
         tokens = widened(x).reshape(math.prod(x.shape[:-1]), x.shape[-1])
         for layer in layers:
-            require_axes(layer.name, layer.weights, 3)
+            require_rank(layer.name, layer.weights, 3)
             require_shape("router_probs", scores, len(tokens), len(layer.weights))
         y = np.zeros_like(tokens)
         for expert in interruptible(np.unique(chosen).tolist()):

@@ -11,12 +11,11 @@ from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.activations import named_activation
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
 from tenserve_engine.ops.nn.normalization import layer_normalization, rms_normalization
-from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, alias, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import activations, erf, products
-from tenserve_engine.ops.tensor.operands import require_broadcast_to
+from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import product_shape
 
@@ -184,16 +183,11 @@ def _skip_shapes(site: Site) -> list[PartialShape | None]:
     return [shape, (*shape[:-1], 1), (*shape[:-1], 1), shape]
 
 
-def _skip_rows(site: Site, position: int, axis: int) -> int | None:
-    aligned = batch_rules.broadcasting(site, position, axis)
-    return aligned if aligned < site.rank(0) - 1 else None
-
-
 _SKIP: Declaration = {
     "domain": MICROSOFT,
     "shape": _skip_shapes,
     "dtype": lambda site: [site.dtype(0), dtypes.FLOAT32, dtypes.FLOAT32, site.dtype(0)],
-    "rows": _skip_rows,
+    "rows": batch_rules.leading_axes(*range(5)),
 }
 
 

@@ -8,17 +8,22 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops.batch_rules import batch_first, broadcasting
+from tenserve_engine.ops.batch_rules import batch_first, leading_axes
 from tenserve_engine.ops.nn.attention import stateful
 from tenserve_engine.ops.nn.attention.core import merge_heads, split_heads
 from tenserve_engine.ops.nn.attention.rotary import angles_at, rotated
 from tenserve_engine.ops.nn.normalization import rms_normalization
-from tenserve_engine.ops.nn.operands import Positive, positive, require_axes, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, Declaration, PartialShape, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.activations import sigmoid, softplus, swish
-from tenserve_engine.ops.tensor.operands import require_rank
+from tenserve_engine.ops.tensor.operands import (
+    Positive,
+    positive,
+    require_min_rank,
+    require_rank,
+    require_shape,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -54,7 +59,7 @@ def causal_conv_with_state(
     state_window: Literal[0] = 0,
 ) -> tuple[Array, Array]:
     """The attributes with one choice are for GPUs, but ONNX Runtime saves them in any model."""
-    require_rank(x, 3)
+    require_min_rank(x, 3)
     features = x.shape[2:]
 
     def channels_first(steps: Array) -> Array:
@@ -114,7 +119,7 @@ def linear_attention(
     update_rule: stateful.UpdateRule = "gated_delta",
 ) -> tuple[Array, ...]:
     """Unlike in the standard's operator, several value heads may share a query or key head."""
-    require_axes("the key", key, 3)
+    require_rank("the key", key, 3)
     width = positive("the size of a head", split_heads("the query", query, q_num_heads).shape[3])
     key_heads = positive("the number of key heads", key.shape[2] // width)
     if key_heads < kv_num_heads:
@@ -130,16 +135,11 @@ def linear_attention(
     )[:2]
 
 
-def _leading_axes(site: Site, position: int, axis: int) -> int | None:
-    aligned = broadcasting(site, position, axis)
-    return aligned if aligned < site.rank(0) - 1 else None
-
-
 _BY_TOKEN: Declaration = {
     "domain": MICROSOFT,
     "shape": like_input,
     "dtype": input_dtype,
-    "rows": _leading_axes,
+    "rows": leading_axes(*range(4)),
 }
 
 
@@ -169,8 +169,8 @@ def gated_rms_norm(
     epsilon: float = 1e-5,
 ) -> Array:
     """Each run of features as long as `scale`, which is one head, is normalized apart."""
-    require_rank(x, 1)
-    require_axes("the scale", scale, 1)
+    require_min_rank(x, 1)
+    require_rank("the scale", scale, 1)
     require_shape("the gate", gate, *x.shape)
     if x.shape[-1] % positive("the length of the scale", len(scale)):
         raise OperatorError(f"{x.shape[-1]} features do not divide into heads of {len(scale)}")
@@ -210,11 +210,11 @@ class MultimodalRotaryEmbedding:
     ) -> None:
         if len(mrope_section) != 3 or min(mrope_section) < 0 or not any(mrope_section):
             raise OperatorError(f"mrope_section is {list(mrope_section)}; give three lengths")
-        self.sections, self.is_dealt = mrope_section, bool(mrope_layout)
+        self.sections, self.takes_turns = mrope_section, bool(mrope_layout)
         self.interleaved, self.heads, self.scale = bool(interleaved), num_heads, scale
 
     def __call__(self, x: Array, ids: Array, cos: Array, sin: Array, /) -> Array:
-        require_axes("the input", x, 3, 4)
+        require_rank("the input", x, 3, 4)
         pairs = sum(self.sections)
         require_shape("cos_cache", cos, *cos.shape[:1], pairs)
         heads = x if x.ndim == 4 else split_heads("the input", x, self.heads)
@@ -229,7 +229,7 @@ class MultimodalRotaryEmbedding:
 
     def _streams(self) -> Array:
         """Which of the three positions each pair of features follows."""
-        if not self.is_dealt:
+        if not self.takes_turns:
             return np.repeat(np.arange(3), self.sections)
         streams = np.zeros(sum(self.sections), np.intp)
         for stream in (1, 2):

@@ -33,17 +33,13 @@ def _stored(y: Array, dtype: DType, scale: Array, zero: Array | None) -> Array:
     return round_to(dtype, y / scalar(scale, "the output's scale"), zero)
 
 
-def _binary_rows(site: Site, position: int, axis: int) -> int | None:
-    return batch_rules.broadcasting(site, position, axis) if position in (0, 3) else None
-
-
 def _declare_binary(name: str, function: Callable[[Array, Array], Array]) -> None:
     @op(
         name,
         domain=MICROSOFT,
         shape=lambda site: broadcast_shapes(site.shape(0), site.shape(3)),
         dtype=input_dtype,
-        rows=_binary_rows,
+        rows=batch_rules.broadcasting_only(0, 3),
     )
     def quantized(
         a: Array,
@@ -64,16 +60,12 @@ _declare_binary("QLinearAdd", arithmetic.add)
 _declare_binary("QLinearMul", arithmetic.mul)
 
 
-def _where_rows(site: Site, position: int, axis: int) -> int | None:
-    return batch_rules.broadcasting(site, position, axis) if position in (0, 1, 4) else None
-
-
 @op(
     "QLinearWhere",
     domain=MICROSOFT,
     shape=lambda site: broadcast_shapes(site.shape(0), site.shape(1), site.shape(4)),
     dtype=lambda site: site.dtype(1),
-    rows=_where_rows,
+    rows=batch_rules.broadcasting_only(0, 1, 4),
 )
 def qlinear_where(
     condition: Array,

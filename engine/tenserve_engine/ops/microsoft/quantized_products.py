@@ -3,7 +3,6 @@
 import numpy as np
 
 from tenserve_engine.ir import Array, Shape, dtypes
-from tenserve_engine.ops.nn.operands import require_axes, require_shape
 from tenserve_engine.ops.nn.quantized.linear import dynamic_quantize_linear, round_to
 from tenserve_engine.ops.nn.quantized.products import (
     for_each_column,
@@ -13,12 +12,17 @@ from tenserve_engine.ops.nn.quantized.products import (
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_broadcast_to, scalar
+from tenserve_engine.ops.tensor.operands import (
+    require_broadcast_to,
+    require_rank,
+    require_shape,
+    scalar,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul_shape
 
 
-def _rescaled_rows(site: Site, position: int, axis: int) -> int | None:
+def _rescaled_rows(site: Site, position: int, axis: int) -> int | tuple[int | None, ...] | None:
     scales_rows = any(size != 1 for scale in (2, 3) for size in site.shape(scale)[:-1])
     return None if scales_rows else rows_with_one_scale(4)(site, position, axis)
 
@@ -98,8 +102,8 @@ def qgemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    require_axes("A", a, 2)
-    require_axes("B", b, 2)
+    require_rank("A", a, 2)
+    require_rank("B", b, 2)
     a, b = a.T if transA else a, b.T if transB else b
     sums = matmul_integer(a, b, scalar(a_zero, "A's zero point"), b_zero)
     if c is not None:

@@ -4,7 +4,6 @@ from functools import partial
 
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.nn.activations import Activation
-from tenserve_engine.ops.nn.operands import require_axes, require_shape
 from tenserve_engine.ops.nn.quantized.linear import (
     centered,
     dequantize_linear,
@@ -13,6 +12,7 @@ from tenserve_engine.ops.nn.quantized.linear import (
 from tenserve_engine.ops.nn.recurrent import LSTM, Step, recurrent_shapes
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
+from tenserve_engine.ops.tensor.operands import require_rank, require_shape
 
 
 def _in_eight_bits(x: Array) -> Array:
@@ -21,7 +21,7 @@ def _in_eight_bits(x: Array) -> Array:
 
 def _dequantized(name: str, weight: Array, scale: Array, zero_point: Array) -> Array:
     """From [direction, input, gate], with scales by direction or also by gate, to LSTM's layout."""
-    require_axes(name, weight, 3)
+    require_rank(name, weight, 3)
     shape = (len(weight), weight.shape[2])[: max(1, scale.ndim)]
     require_shape(f"{name}'s scale", scale, *shape)
     require_shape(f"{name}'s zero point", zero_point, *shape)

@@ -6,11 +6,16 @@ import numpy as np
 
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import input_dtype
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integers
+from tenserve_engine.ops.tensor.operands import (
+    integers,
+    positive,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import in_float, widened
 
 
@@ -42,7 +47,7 @@ def crop_and_resize(
     mode: Literal["bilinear", "nearest"] = "bilinear",
 ) -> Array:
     """A region is [top, left, bottom, right], as fractions of the image."""
-    require_axes("the input", x, 4)
+    require_rank("the input", x, 4)
     require_shape("rois", regions, images.size, 4)
     require_shape("crop_size", crop_size, 2)
     require_within("the batch index", images, 0, len(x) - 1)

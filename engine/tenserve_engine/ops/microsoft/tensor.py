@@ -5,13 +5,12 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims, dtypes
 from tenserve_engine.ops.budget import reserve
-from tenserve_engine.ops.nn.operands import Positive
 from tenserve_engine.ops.nn.vision import warping
 from tenserve_engine.ops.registry import MICROSOFT, PartialShape, alias, op
 from tenserve_engine.ops.shape_rules import input_dtype, like_input
 from tenserve_engine.ops.site import Site, normalize_axis
 from tenserve_engine.ops.tensor import creation, gathering, layout, padding, reshaping, selection
-from tenserve_engine.ops.tensor.operands import integer, require_rank
+from tenserve_engine.ops.tensor.operands import Positive, integer, require_square
 from tenserve_engine.ops.tensor.precision import in_float
 from tenserve_engine.ops.tensor.shared_rules import same_axis_except
 
@@ -30,9 +29,7 @@ alias(layout.trilu, "Trilu", domain=MICROSOFT)
 )
 @in_float
 def inverse(x: Array, /) -> Array:
-    require_rank(x, 2)
-    if x.shape[-1] != x.shape[-2]:
-        raise OperatorError(f"the matrices in shape {list(x.shape)} are not square")
+    require_square(x)
     try:
         return np.linalg.inv(x)
     except np.linalg.LinAlgError:

@@ -12,10 +12,10 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dims
 from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops import batch_rules, budget
-from tenserve_engine.ops.nn.operands import per_channel, positive, require_axes, require_shape
 from tenserve_engine.ops.nn.windows import Geometry, TransposedWindow, Window
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, Unknown
+from tenserve_engine.ops.tensor.operands import per_channel, positive, require_rank, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 
 # A block of patches should stay in cache, yet be wide enough to repay BLAS's packing of weights.
@@ -97,7 +97,7 @@ class Conv(Convolution):
 
 
 def with_bias(y: Array, bias: Array | None) -> Array:
-    """Adds in place."""
+    """Adds a bias for each channel to `y`, in place."""
     if bias is not None:
         y += per_channel("the bias", widened(bias), y)
     return y
@@ -240,7 +240,7 @@ def col2im(
     pads: Ints = (),
     strides: Ints = (),
 ) -> Array:
-    require_axes("the input", x, 3)
+    require_rank("the input", x, 3)
     window = Window(dilations=dilations, pads=pads, strides=strides)
     geometry = window.over(tuple(image_shape.ravel().tolist()), tuple(block_shape.ravel().tolist()))
     taps = math.prod(geometry.kernel)

@@ -5,11 +5,10 @@ from typing import Literal
 import numpy as np
 
 from tenserve_engine.ir import Array
-from tenserve_engine.ops.nn.operands import require_shape, require_within
 from tenserve_engine.ops.nn.softmax import log_softmax
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_rank
+from tenserve_engine.ops.tensor.operands import require_min_rank, require_shape, require_within
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -31,7 +30,7 @@ def negative_log_likelihood(
     ignore_index: int | None = None,
     reduction: Literal["none", "sum", "mean"] = "mean",
 ) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     require_shape("the target", target, len(x), *x.shape[2:])
     counted = (
         np.not_equal(target, ignore_index)

@@ -10,12 +10,17 @@ from tenserve_engine.ir import Array, DType, Node, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import Positive, per_channel, positive, require_shape
 from tenserve_engine.ops.nn.pooling import spatial_sum
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_rank
+from tenserve_engine.ops.tensor.operands import (
+    Positive,
+    per_channel,
+    require_broadcast_to,
+    require_min_rank,
+    require_shape,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.strided import is_channels_last
 
@@ -164,14 +169,14 @@ def _normalize_groups(x: Array, scale: Array, bias: Array, groups: int, epsilon:
 def instance_normalization(
     x: Array, scale: Array, bias: Array, /, *, epsilon: float = 1e-5
 ) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     y = _normalize_groups(widened(x), scale, bias, x.shape[1], epsilon)
     return y.astype(x.dtype, copy=False)
 
 
 def _channels_per_group(x: Array, groups: int) -> int:
-    require_rank(x, 2)
-    if x.shape[1] % positive("num_groups", groups):
+    require_min_rank(x, 2)
+    if x.shape[1] % groups:
         raise OperatorError(f"{x.shape[1]} channels do not divide into {groups} groups")
     return int(x.shape[1]) // groups
 
@@ -239,7 +244,7 @@ def batch_normalization(
     momentum: float = 0.9,
     training_mode: int = 0,
 ) -> tuple[Array, ...]:
-    require_rank(x, 1)
+    require_min_rank(x, 1)
     values = widened(x[:, None] if x.ndim == 1 else x)
     center = per_channel("the mean", widened(mean), values)
     spread = per_channel("the variance", widened(variance), values)
@@ -305,11 +310,11 @@ def _all_but_channels(site: Site, position: int, axis: int) -> int | None:
 def local_response_normalization(
     x: Array, /, *, size: Positive, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     wide = widened(x)
     squares = wide * wide
     sums = squares.copy("K")
-    for distance in interruptible(range(1, min(positive("size", size) // 2 + 1, x.shape[1]))):
+    for distance in interruptible(range(1, min(size // 2 + 1, x.shape[1]))):
         sums[:, :-distance] += squares[:, distance:]
         if 2 * distance < size:
             sums[:, distance:] += squares[:, :-distance]

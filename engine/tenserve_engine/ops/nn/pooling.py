@@ -10,11 +10,15 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape, dtypes
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import require_shape, require_within
 from tenserve_engine.ops.nn.windows import Geometry, PoolingWindow, TransposedWindow
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice, require_rank
+from tenserve_engine.ops.tensor.operands import (
+    require_choice,
+    require_min_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.strided import reduce_axes
 
@@ -199,7 +203,7 @@ def _exponent(p: float) -> float:
 
 def spatial_sum(x: Array) -> Array:
     """Sums all axes after the second, with bounded rounding error in any memory order."""
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     total: Array = reduce_axes(np.add, x, tuple(range(2, x.ndim)), True)
     return total
 
@@ -211,7 +215,7 @@ def global_average_pool(x: Array, /) -> Array:
 
 @op("GlobalMaxPool", shape=globally_pooled_shape, rows=images_and_channels)
 def global_max_pool(x: Array, /) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     y: Array = reduce_axes(np.maximum, widened(x), tuple(range(2, x.ndim)), True, initial=-np.inf)
     return y.astype(x.dtype, copy=False)
 

@@ -7,10 +7,10 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dtypes
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops.nn.operands import positive, require_axes
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import dtype_attribute, like_input
+from tenserve_engine.ops.tensor.operands import positive, require_rank
 from tenserve_engine.ops.tensor.precision import widened
 
 
@@ -120,7 +120,7 @@ class Multinomial(_Sampler):
         self.sample_size = positive("sample_size", sample_size)
 
     def __call__(self, logits: Array, /) -> Array:
-        require_axes("the input", logits, 2)
+        require_rank("the input", logits, 2)
         batch, classes = len(logits), positive("the number of classes", logits.shape[1])
         bounds = softmax(logits.astype(np.float64)).cumsum(1)
         if np.isnan(bounds).any():

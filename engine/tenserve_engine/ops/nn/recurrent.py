@@ -11,10 +11,14 @@ from tenserve_engine.ir import Array, DType
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import budget
 from tenserve_engine.ops.nn.activations import Activation, named_activation
-from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.tensor.operands import (
+    require_choice,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 _State: TypeAlias = tuple[Array, ...]
@@ -78,9 +82,9 @@ class _Recurrent(ABC):
         initial: Sequence[Array | None],
         peepholes: Array | None = None,
     ) -> tuple[Array, ...]:
-        require_axes("the input", x, 3)
-        require_axes("W", weight, 3)
-        require_axes("R", recurrence, 3)
+        require_rank("the input", x, 3)
+        require_rank("W", weight, 3)
+        require_rank("R", recurrence, 3)
         values = widened(x.swapaxes(0, 1) if self.batch_first else x)
         steps, batch, features = values.shape
         directions, hidden = len(self.reversals), self.hidden_size or recurrence.shape[2]

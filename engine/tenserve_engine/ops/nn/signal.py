@@ -8,17 +8,23 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, Shape, dtypes
 from tenserve_engine.ops import batch_rules, budget
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import integer, require_rank, scalar
+from tenserve_engine.ops.tensor.operands import (
+    integer,
+    positive,
+    require_min_rank,
+    require_rank,
+    require_shape,
+    scalar,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.shared_rules import same_axis_except
 
 
 def _as_numbers(x: Array) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     if x.shape[-1] not in (1, 2):
         raise OperatorError(
             f"the signal has shape {list(x.shape)}; its last size must be 1 (real) or 2 (complex)"
@@ -109,7 +115,7 @@ def stft(
     *,
     onesided: int = 1,
 ) -> Array:
-    require_axes("the signal", x, 2, 3)
+    require_rank("the signal", x, 2, 3)
     # PyTorch's exporter leaves out the last axis of a real signal.
     numbers = _as_numbers(x if x.ndim == 3 else x[..., None])
     length = x.shape[1] if window is None else window.size

@@ -8,7 +8,12 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import along, not_integers, require_indices, require_rank
+from tenserve_engine.ops.tensor.operands import (
+    along,
+    not_integers,
+    require_indices,
+    require_min_rank,
+)
 from tenserve_engine.ops.tensor.shared_rules import moves_elements, replaced, static
 from tenserve_engine.ops.tensor.strided import without_repeats
 
@@ -100,7 +105,7 @@ def gather_elements(data: Array, indices: Array, /, *, axis: int = 0) -> Array:
 
 def tuple_index(data: Array, indices: Array, batch_dims: int = 0) -> tuple[Array, ...]:
     """The numpy index of what GatherND reads and ScatterND writes."""
-    require_rank(indices, 1, "indices")
+    require_min_rank(indices, 1, "indices")
     if not 0 <= batch_dims < min(indices.ndim, data.ndim):
         raise OperatorError(f"batch_dims is {batch_dims}, but must be below both inputs' ranks")
     if (

@@ -9,7 +9,7 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, Node, Shape, dims
 from tenserve_engine.ir.assumptions import assume_equal, assume_nonnegative
-from tenserve_engine.ops.batch_rules import all_but, broadcasting
+from tenserve_engine.ops.batch_rules import all_but, broadcasting_only
 from tenserve_engine.ops.budget import reserve
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.shape_rules import broadcast_shapes, computed_symbolically
@@ -146,11 +146,14 @@ def _expand_shape(site: Site) -> PartialShape:
     )
 
 
-def _expand_rows(site: Site, position: int, axis: int) -> int | None:
-    return None if position else broadcasting(site, position, axis)
-
-
-@op("Expand", since=8, shape=_expand_shape, values=moves_elements, rows=_expand_rows, view=True)
+@op(
+    "Expand",
+    since=8,
+    shape=_expand_shape,
+    values=moves_elements,
+    rows=broadcasting_only(0),
+    view=True,
+)
 def expand(x: Array, shape: Array, /) -> Array:
     wanted = sizes(shape, "the shape")
     target = list(x.shape[: max(x.ndim - len(wanted), 0)]) + wanted

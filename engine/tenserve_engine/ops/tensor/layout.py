@@ -9,11 +9,17 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Node, Shape, dtypes
 from tenserve_engine.ops.batch_rules import first_axis
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import Positive, require_axes
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integer, require_choice, require_rank, sizes
+from tenserve_engine.ops.tensor.operands import (
+    Positive,
+    integer,
+    require_choice,
+    require_min_rank,
+    require_rank,
+    sizes,
+)
 from tenserve_engine.ops.tensor.shared_rules import moves_elements, same_axis_except
 
 _WORTH_INTERLEAVING = 1024
@@ -55,7 +61,7 @@ def _depth_to_space_shape(site: Site) -> Shape:
 def depth_to_space(
     x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Array:
-    require_axes("the input", x, 4)
+    require_rank("the input", x, 4)
     (batch, channels, height, width), block = x.shape, blocksize
     depth, left_over = divmod(channels, block * block)
     if left_over:
@@ -83,7 +89,7 @@ def _space_to_depth_shape(site: Site) -> Shape:
 def space_to_depth(
     x: Array, /, *, blocksize: Positive, mode: Literal["DCR", "CRD"] = "DCR"
 ) -> Array:
-    require_axes("the input", x, 4)
+    require_rank("the input", x, 4)
     (batch, channels, height, width), block = x.shape, blocksize
     if height % block or width % block:
         raise OperatorError(f"a {height}×{width} image does not divide into {block}×{block} blocks")
@@ -95,7 +101,7 @@ def space_to_depth(
 
 @op("Trilu", since=14, shape=like_input, rows=same_axis_except(lambda site: (-2, -1)))
 def trilu(x: Array, k: Array | None = None, /, *, upper: int = 1) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     if not x.size:
         return x
     rows, columns = x.shape[-2:]
@@ -120,7 +126,7 @@ def _check_axes(node: Node) -> None:
 def reverse_sequence(
     x: Array, sequence_lens: Array, /, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
-    require_rank(x, 2)
+    require_min_rank(x, 2)
     batch, duration = x.shape[batch_axis], x.shape[time_axis]
     if sequence_lens.shape != (batch,):
         raise OperatorError(f"sequence_lens has shape {list(sequence_lens.shape)}, not [{batch}]")

@@ -1,7 +1,7 @@
-"""Reading and checking operands."""
+"""Reading and checking operands and attributes."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
@@ -51,9 +51,48 @@ def require_choice(name: str, value: object, choices: Collection[object]) -> Non
         raise OperatorError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
-def require_rank(x: Array, least: int, name: str = "the input") -> None:
+def positive(name: str, value: int) -> int:
+    if value < 1:
+        raise OperatorError(f"{name} is {value}; it must be at least 1")
+    return value
+
+
+Positive: TypeAlias = Annotated[int, positive]
+"""An attribute that is refused at load unless it is at least 1."""
+
+
+def require_shape(name: str, x: Array, *shape: int) -> None:
+    if x.shape != shape:
+        raise OperatorError(f"{name} has shape {list(x.shape)}; it must be {list(shape)}")
+
+
+def require_rank(name: str, x: Array, *counts: int) -> None:
+    if x.ndim not in counts:
+        wanted = " or ".join(map(str, counts))
+        raise OperatorError(f"{name} has shape {list(x.shape)}; it must have {wanted} axes")
+
+
+def require_within(name: str, x: Array, low: int, high: int) -> None:
+    if x.size and (x.min() < low or x.max() > high):
+        bad = x[(x < low) | (x > high)].flat[0]
+        raise OperatorError(f"{name} holds {bad}; its values must be from {low} to {high}")
+
+
+def per_channel(name: str, values: Array, x: Array) -> Array:
+    """One value for each channel of `x`, shaped to broadcast against it."""
+    require_shape(name, values, x.shape[1])
+    return values.reshape(values.shape + (1,) * (x.ndim - 2))
+
+
+def require_min_rank(x: Array, least: int, name: str = "the input") -> None:
     if x.ndim < least:
         raise OperatorError(f"{name} needs at least {least} axes, but has shape {list(x.shape)}")
+
+
+def require_square(x: Array) -> None:
+    require_min_rank(x, 2)
+    if x.shape[-1] != x.shape[-2]:
+        raise OperatorError(f"the matrices in shape {list(x.shape)} are not square")
 
 
 def require_indices(indices: Array, axis: int, size: int) -> None:

@@ -15,7 +15,8 @@ from tenserve_engine.ops.tensor.operands import (
     mixed_types,
     require_broadcast_to,
     require_indices,
-    require_rank,
+    require_min_rank,
+    require_square,
 )
 from tenserve_engine.ops.tensor.precision import in_float, widened
 from tenserve_engine.ops.tensor.shared_rules import same_axis_except
@@ -118,7 +119,7 @@ def gemm(
 ) -> Array:
     if b.ndim != 2:
         raise OperatorError(f"B must be a matrix, but has shape {list(b.shape)}")
-    require_rank(a, 1, "A")
+    require_min_rank(a, 1, "A")
     left = np.atleast_2d(a)  # As in ONNX Runtime, a vector is one row.
     result = matmul(widened(left.mT if transA else left), widened(b.T if transB else b))
     if result.dtype.kind in "iu" and (alpha, beta) != (1, 1):
@@ -200,7 +201,5 @@ def grouped_matmul(
 )
 @in_float
 def det(x: Array, /) -> Array:
-    require_rank(x, 2)
-    if x.shape[-1] != x.shape[-2]:
-        raise OperatorError(f"the matrices in shape {list(x.shape)} are not square")
+    require_square(x)
     return np.asarray(np.linalg.det(x))

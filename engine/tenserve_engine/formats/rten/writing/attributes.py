@@ -16,7 +16,7 @@ from tenserve_engine.ops.schemas import schema_of
 # With the types, modes and outputs that the format has, these change no answer.
 _WITHOUT_EFFECT = frozenset(
     {
-        *("broadcast", "consumed_inputs", "is_test", "output_sequence"),  # Before opset 7.
+        *("consumed_inputs", "is_test"),  # Before opset 7.
         *("dtype", "output_dtype", "round_mode", "saturate"),
         *("cubic_coeff_a", "exclude_outside", "extrapolation_value"),
         *("kernel_shape", "momentum", "qk_matmul_output_mode", "storage_order"),

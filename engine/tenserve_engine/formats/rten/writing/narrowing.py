@@ -16,7 +16,7 @@ _STORED: dict[DType, DType] = {
     INT64: INT32,
     FLOAT16: FLOAT32,
 }
-_LOWEST, _HIGHEST = -(2**31), 2**31 - 1
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
 
 # The inputs at which a number too large for int32 only stands for "no limit".
 _BOUNDS = {"Slice": (1, 2, 4), "Greater": (0, 1), "Less": (0, 1)}
@@ -46,7 +46,7 @@ def require_storable(value: Value) -> None:
 
 def clamped(array: Array) -> Array:
     """The array itself, unless it holds numbers that int32 cannot."""
-    return np.asarray(np.clip(array, _LOWEST, _HIGHEST)) if _excesses(array) else array
+    return np.asarray(np.clip(array, INT32_MIN, INT32_MAX)) if _excesses(array) else array
 
 
 def overflows(graph: Graph) -> Iterator[str]:
@@ -72,7 +72,7 @@ def overflows(graph: Graph) -> Iterator[str]:
 
 def _excesses(array: Array) -> list[int]:
     extremes = (int(array.min()), int(array.max())) if array.dtype == INT64 and array.size else ()
-    return [number for number in extremes if not _LOWEST <= number <= _HIGHEST]
+    return [number for number in extremes if not INT32_MIN <= number <= INT32_MAX]
 
 
 def _harmed(

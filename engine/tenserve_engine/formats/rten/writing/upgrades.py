@@ -13,10 +13,9 @@ from tenserve_engine.formats.rten.writing.builder import (
     rewrites,
     shape_of,
 )
+from tenserve_engine.formats.rten.writing.narrowing import INT32_MAX, INT32_MIN
 from tenserve_engine.ir import Node, Value, dtypes
 from tenserve_engine.ir.dtypes import BOOL, FLOAT16, FLOAT32, INT32, INT64
-
-_FIRST, _LAST = -(2**31), 2**31 - 1
 
 # The attributes of older opsets that are now inputs, from input 1 on.
 _NOW_INPUTS = {
@@ -61,7 +60,9 @@ def _scatter_of_bools(build: Builder, node: Node) -> None:
 
 @rewrites("Shape")
 def _shape(build: Builder, node: Node) -> None:
-    node.attributes = {name: min(max(at, _FIRST), _LAST) for name, at in node.attributes.items()}
+    node.attributes = {
+        name: min(max(at, INT32_MIN), INT32_MAX) for name, at in node.attributes.items()
+    }
 
 
 @rewrites("Softmax", "LogSoftmax")
@@ -166,7 +167,7 @@ def _last_extreme(build: Builder, node: Node) -> Value | None:
     if not node.attributes.pop("select_last_index", 0):
         return None
     x, axis = operand(node, 0), node.attributes.get("axis", 0)
-    flipped = build("Slice", x, [-1], [_FIRST], [axis], [-1])
+    flipped = build("Slice", x, [-1], [INT32_MIN], [axis], [-1])
     last = build("Sub", build("Gather", build("Shape", x), axis), 1)
     return build("Sub", last, build(node.op_type, flipped, **node.attributes))
 

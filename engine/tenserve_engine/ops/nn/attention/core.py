@@ -10,8 +10,12 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
 from tenserve_engine.ir.sizes import runs
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.operands import positive, require_axes, require_shape
-from tenserve_engine.ops.tensor.operands import require_broadcast_to
+from tenserve_engine.ops.tensor.operands import (
+    positive,
+    require_broadcast_to,
+    require_rank,
+    require_shape,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 # Long sequences take their queries this many scores at a time.
@@ -55,7 +59,7 @@ def first_keys(lengths: Array, keys: int) -> Array:
 
 
 def split_heads(name: str, x: Array, heads: int) -> Array:
-    require_axes(name, x, 3)
+    require_rank(name, x, 3)
     if x.shape[2] % positive(f"the number of heads of {name}", heads):
         raise OperatorError(f"{name} has {x.shape[2]} features, which {heads} heads do not divide")
     return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
@@ -80,7 +84,7 @@ def after_past(
         raise OperatorError("the past key and the past value must be given together")
     if is_empty_cache(past_key) and is_empty_cache(past_value):
         return key, value
-    require_axes("the past key", past_key, 4)
+    require_rank("the past key", past_key, 4)
     for name, past, new in ("the past key", past_key, key), ("the past value", past_value, value):
         require_shape(name, past, *new.shape[:2], past_key.shape[2], new.shape[3])
     return np.concatenate((past_key, key), 2), np.concatenate((past_value, value), 2)
@@ -88,7 +92,7 @@ def after_past(
 
 def require_matching_heads(query: Array, key: Array, value: Array) -> None:
     for name, x in ("the query", query), ("the key", key), ("the value", value):
-        require_axes(name, x, 4)
+        require_rank(name, x, 4)
     require_shape("the key, split into heads,", key, len(query), *key.shape[1:3], query.shape[3])
     require_shape("the value, split into heads,", value, *key.shape[:3], value.shape[3])
     if query.shape[1] % positive("the number of key heads", key.shape[1]):

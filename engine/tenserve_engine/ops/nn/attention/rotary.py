@@ -8,23 +8,27 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
 from tenserve_engine.ops.nn.attention.core import merge_heads, split_heads
-from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_broadcast_to
+from tenserve_engine.ops.tensor.operands import (
+    require_broadcast_to,
+    require_rank,
+    require_shape,
+    require_within,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 
 def angles_at(positions: Array, cos: Array, sin: Array) -> tuple[Array, Array]:
-    require_axes("cos_cache", cos, 2)
+    require_rank("cos_cache", cos, 2)
     require_shape("sin_cache", sin, *cos.shape)
     require_within("the position", positions, 0, len(cos) - 1)
     return cos[positions], sin[positions]
 
 
 def _require_angles(x: Array, cos: Array, sin: Array) -> None:
-    require_axes("cos_cache", cos, 3)
+    require_rank("cos_cache", cos, 3)
     require_shape("sin_cache", sin, *cos.shape)
     pairs = cos.shape[2]
     require_broadcast_to(cos, (len(x), x.shape[2], pairs), "cos_cache, at these positions,")
@@ -54,7 +58,7 @@ class Rotary(ABC):
 
     def operands(self, x: Array, *others: Any) -> tuple[Array, Array, Array]:
         """The arguments of `rotated`, checked. Only the elements of tables and ids are read."""
-        require_axes("the input", x, 3, 4)
+        require_rank("the input", x, 3, 4)
         heads, cos, sin = self._arrange(x, *others)
         _require_angles(heads, cos, sin)
         return heads, cos, sin
@@ -91,7 +95,7 @@ class RotaryEmbedding(Rotary):
         positions = others[2] if len(others) > 2 else None
         heads = x if x.ndim == 4 else split_heads("the input", x, self._heads)
         if positions is not None:
-            require_axes("position_ids", positions, 2)
+            require_rank("position_ids", positions, 2)
             cos, sin = angles_at(positions, cos, sin)
         require_shape("cos_cache", cos, *cos.shape[:-1], (self._rotated or heads.shape[3]) // 2)
         return heads, cos, sin

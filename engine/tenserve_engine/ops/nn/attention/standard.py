@@ -22,10 +22,10 @@ from tenserve_engine.ops.nn.attention.core import (
     scaled,
     split_heads,
 )
-from tenserve_engine.ops.nn.operands import require_axes, require_shape, require_within
 from tenserve_engine.ops.nn.softmax import softmax
 from tenserve_engine.ops.registry import Body, PartialShape, op
 from tenserve_engine.ops.site import Site
+from tenserve_engine.ops.tensor.operands import require_rank, require_shape, require_within
 from tenserve_engine.ops.tensor.precision import as_float, widened
 
 _PREVIEW = "ai.onnx.preview"
@@ -89,7 +89,7 @@ def attention(
     softmax_precision: int = 0,
     output_count: int = 1,
 ) -> tuple[Array, ...]:
-    require_axes("the query", query, 3, 4)
+    require_rank("the query", query, 3, 4)
     dtype, packed = query.dtype, query.ndim == 3
     if packed:
         query = split_heads("the query", query, q_num_heads)

@@ -16,10 +16,10 @@ from tenserve_engine.ops.nn.attention.core import (
     split_heads,
 )
 from tenserve_engine.ops.nn.convolution import Convolution, with_bias
-from tenserve_engine.ops.nn.operands import Positive, positive, require_axes, require_shape
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor.activations import swish
+from tenserve_engine.ops.tensor.operands import Positive, positive, require_rank, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 
 ConvActivation: TypeAlias = Literal["none", "silu", "swish"]
@@ -42,8 +42,8 @@ def causal_conv_with_state(
     activation: ConvActivation = "none",
     dilation: Positive = 1,
 ) -> tuple[Array, Array]:
-    require_axes("the input", x, 3)
-    require_axes("the weight", weight, 3)
+    require_rank("the input", x, 3)
+    require_rank("the weight", weight, 3)
     batch, channels, length = x.shape
     require_shape("the weight", weight, channels, 1, positive("the kernel's size", weight.shape[2]))
     history = (weight.shape[2] - 1) * dilation

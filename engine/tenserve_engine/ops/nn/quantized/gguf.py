@@ -14,10 +14,9 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, dtypes
 from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops.budget import interruptible
-from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import dtype_attribute
-from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.tensor.operands import require_choice, require_shape
 
 _BLOCK_ELEMENTS = 1 << 17
 

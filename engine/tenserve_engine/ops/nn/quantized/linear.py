@@ -9,10 +9,10 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, DType, dims, dtypes
 from tenserve_engine.ir.dtypes import UINT8
 from tenserve_engine.ir.sizes import ceil_divide
-from tenserve_engine.ops.nn.operands import positive, require_shape
 from tenserve_engine.ops.registry import MICROSOFT, op
 from tenserve_engine.ops.shape_rules import like_input
 from tenserve_engine.ops.site import Site, normalize_axis
+from tenserve_engine.ops.tensor.operands import positive, require_shape
 from tenserve_engine.ops.tensor.precision import widened
 
 

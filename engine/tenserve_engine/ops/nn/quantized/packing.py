@@ -9,11 +9,10 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, DType, Node, Shape, dims, dtypes
 from tenserve_engine.ir.sizes import ceil_divide
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.operands import require_within
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.shape_rules import dtype_attribute
 from tenserve_engine.ops.site import Site, normalize_axis
-from tenserve_engine.ops.tensor.operands import integer, require_choice
+from tenserve_engine.ops.tensor.operands import integer, require_choice, require_within
 from tenserve_engine.ops.tensor.shared_rules import same_axis_except
 
 _WORDS = (np.dtype(np.uint8), np.dtype(np.uint32))

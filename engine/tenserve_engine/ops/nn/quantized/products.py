@@ -9,11 +9,15 @@ from tenserve_engine.ir import Array, DType, dims, dtypes
 from tenserve_engine.ir.sizes import runs
 from tenserve_engine.ops import batch_rules
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
-from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.nn.quantized.linear import centered, limits_of, round_to
 from tenserve_engine.ops.registry import RowsRule, op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import require_broadcast_to, require_rank, scalar
+from tenserve_engine.ops.tensor.operands import (
+    require_broadcast_to,
+    require_min_rank,
+    require_shape,
+    scalar,
+)
 from tenserve_engine.ops.tensor.precision import widened
 from tenserve_engine.ops.tensor.products import matmul, matmul_shape, product_shape
 
@@ -137,7 +141,7 @@ def _largest_partial_sum(pixels: Array, filters: Array) -> float:
 class _IntegerConvolution(Convolution):
     def sums(self, x: Array, weight: Array, x_zero: Array | None, w_zero: Array | None) -> Array:
         """Whole numbers, in a float type that holds them exactly."""
-        require_rank(weight, 3, "the weight")
+        require_min_rank(weight, 3, "the weight")
         if x_zero is not None:
             x_zero = scalar(x_zero, "the input's zero point")
         if w_zero is not None:

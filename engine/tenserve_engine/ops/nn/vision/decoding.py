@@ -8,9 +8,8 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.operands import require_axes
 from tenserve_engine.ops.registry import op
-from tenserve_engine.ops.tensor.operands import require_choice
+from tenserve_engine.ops.tensor.operands import require_choice, require_rank
 
 # The standard's list. Pillow reads many more, some of them by running other programs.
 _FORMATS = ("BMP", "JPEG", "JPEG2000", "PNG", "PPM", "TIFF", "WEBP")
@@ -29,7 +28,7 @@ class ImageDecoder:
         """As the standard asks, what cannot be decoded gives an empty image."""
         from PIL import Image
 
-        require_axes("the encoded stream", stream, 1)
+        require_rank("the encoded stream", stream, 1)
         channels = _CHANNELS[self.pixel_format]
         try:
             with Image.open(io.BytesIO(stream.tobytes()), formats=_FORMATS) as image:

@@ -9,21 +9,23 @@ from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Shape
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import budget
-from tenserve_engine.ops.nn.operands import (
-    Positive,
-    positive,
-    require_axes,
-    require_shape,
-    require_within,
-)
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
-from tenserve_engine.ops.tensor.operands import integer, integers, scalar
+from tenserve_engine.ops.tensor.operands import (
+    Positive,
+    integer,
+    integers,
+    positive,
+    require_rank,
+    require_shape,
+    require_within,
+    scalar,
+)
 from tenserve_engine.ops.tensor.precision import widened
 
 
 def _require_regions(x: Array, regions: Array, images: Array, columns: int) -> None:
-    require_axes("the input", x, 4)
+    require_rank("the input", x, 4)
     positive("the size of the feature map", x.shape[2] * x.shape[3])
     require_shape("rois", regions, images.size, columns)
     if not np.isfinite(widened(regions)).all():
@@ -164,7 +166,7 @@ def max_roi_pool(
     pooled_shape: Annotated[Ints, _require_bins],
     spatial_scale: float = 1.0,
 ) -> Array:
-    require_axes("rois", regions, 2)
+    require_rank("rois", regions, 2)
     _require_regions(x, regions, regions[:, :1], 5)
     scaled = (widened(regions[:, 1:]) * spatial_scale).clip(-(2**30), 2**30)
     corners = np.trunc(scaled + np.copysign(0.5, scaled)).astype(np.int64)
@@ -204,7 +206,7 @@ def non_max_suppression(
     *,
     center_point_box: Literal[0, 1] = 0,
 ) -> Array:
-    require_axes("scores", scores, 3)
+    require_rank("scores", scores, 3)
     require_shape("boxes", boxes, len(scores), scores.shape[2], 4)
     limit = 0 if max_per_class is None else integer(max_per_class, "max_output_boxes_per_class")
     threshold = 0.0 if iou_threshold is None else float(scalar(iou_threshold, "iou_threshold"))

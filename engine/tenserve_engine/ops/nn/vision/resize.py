@@ -10,11 +10,10 @@ import numpy as np
 from tenserve_engine.errors import OperatorError
 from tenserve_engine.ir import Array, Dim, Shape, dims
 from tenserve_engine.ir.sizes import Ints
-from tenserve_engine.ops.nn.operands import require_shape
 from tenserve_engine.ops.nn.vision.resampling import Filter, Stretch
 from tenserve_engine.ops.registry import PartialShape, op
 from tenserve_engine.ops.site import Site, Unknown
-from tenserve_engine.ops.tensor.operands import distinct_axes, require_choice
+from tenserve_engine.ops.tensor.operands import distinct_axes, require_choice, require_shape
 
 _EarlyMode: TypeAlias = Literal["nearest", "linear", "bilinear"]
 

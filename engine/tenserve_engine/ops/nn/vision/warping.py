@@ -13,13 +13,17 @@ from tenserve_engine.ir.sizes import Ints, runs
 from tenserve_engine.ops import batch_rules, budget
 from tenserve_engine.ops.batch_rules import batch_first
 from tenserve_engine.ops.nn.convolution import Convolution, convolved_shape, with_bias
-from tenserve_engine.ops.nn.operands import Positive, require_axes, require_shape
 from tenserve_engine.ops.nn.vision.resampling import cubic_weight
 from tenserve_engine.ops.nn.windows import Geometry
 from tenserve_engine.ops.registry import op
 from tenserve_engine.ops.site import Site
 from tenserve_engine.ops.tensor import operands
-from tenserve_engine.ops.tensor.operands import require_rank
+from tenserve_engine.ops.tensor.operands import (
+    Positive,
+    require_min_rank,
+    require_rank,
+    require_shape,
+)
 from tenserve_engine.ops.tensor.precision import as_float, widened
 
 _BLOCK_ELEMENTS = 1 << 17
@@ -99,8 +103,8 @@ def grid_sample(
     mode: _Mode = "linear",
     padding_mode: _Padding = "zeros",
 ) -> Array:
-    require_rank(x, 3)
-    require_axes("the grid", grid, x.ndim)
+    require_min_rank(x, 3)
+    require_rank("the grid", grid, x.ndim)
     require_shape("the grid", grid, len(x), *grid.shape[1:-1], x.ndim - 2)
     points = widened(grid).reshape(len(x), math.prod(grid.shape[1:-1]), x.ndim - 2)
     unit = np.ascontiguousarray(np.moveaxis(points, 2, 0)[::-1]) + 1
@@ -121,7 +125,7 @@ def grid_sample_2d(
     mode: _Mode = "bilinear",
     padding_mode: _Padding = "zeros",
 ) -> Array:
-    """The modes had other names."""
+    """Before opset 20 the modes are named for two dimensions, and `bilinear` is the default."""
     return grid_sample(x, grid, align_corners=align_corners, mode=mode, padding_mode=padding_mode)
 
 
