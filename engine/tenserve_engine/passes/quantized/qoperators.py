@@ -112,9 +112,22 @@ def spell_unary(edit: Editor) -> Replacement:
     if not attributes.get("count_include_pad"):
         return _stored(edit, edit.add(_standard_name(edit), x, **attributes), 3)
     # This pool divides by its whole window, as opset 18's does unless it has `ceil_mode`.
-    if attributes.get("ceil_mode"):
+    window = _padded_for_ceil_mode(attributes) if attributes.get("ceil_mode") else attributes
+    if window is None:
         return None
-    return _stored(edit, edit.add_node("AveragePool", "", 18, [x], attributes)[0], 3)
+    return _stored(edit, edit.add_node("AveragePool", "", 18, [x], window)[0], 3)
+
+
+def _padded_for_ceil_mode(attributes: dict[str, Any]) -> dict[str, Any] | None:
+    """The same windows, from more padding in place of `ceil_mode`, if that holds for any size."""
+    kernel = np.array(attributes["kernel_shape"])
+    if attributes.get("auto_pad", "NOTSET") != "NOTSET":
+        return None
+    before, after = np.reshape(attributes.get("pads") or (0, 0) * len(kernel), (2, -1))
+    after = np.minimum(after + (attributes.get("strides") or 1) - 1, kernel - 1)
+    if (before + after < kernel - 1).any():  # A short input would get a window that it has not.
+        return None
+    return attributes | {"ceil_mode": 0, "pads": (*before.tolist(), *after.tolist())}
 
 
 @rule(lambda: microsoft.QLinearConcat())

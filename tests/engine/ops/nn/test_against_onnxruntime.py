@@ -151,6 +151,13 @@ EDGES = {
         for name, window in {
             "overhangs": {"kernel_shape": [3, 2], "strides": [3, 2]},
             "ceil-mode": {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1},
+            "ceil-mode-padded": {
+                "kernel_shape": [3, 3],
+                "strides": [2, 2],
+                "pads": [1, 1, 1, 1],
+                "ceil_mode": 1,
+            },
+            "ceil-mode-wide": {"kernel_shape": [2, 4], "strides": [1, 2], "ceil_mode": 1},
         }.items()
     },
     "n-bits-reordered": microsoft(
