@@ -178,6 +178,24 @@ def test_nan_is_quantized_to_the_lowest_level(before, zero_point, mode):
     np.testing.assert_array_equal(run_onnxruntime(model, {"x": x})["y"], expected)
 
 
+@pytest.mark.parametrize(("level", "product"), [(127, "Linear"), (100, "IntegerLinear")])
+def test_a_product_whose_sums_could_overflow_int32_stays_in_floats(level, product):
+    depth = 70_000
+    model = parse(
+        f"""g (uint8[n, {depth}] q) => (float[] y) {{
+            x = DequantizeLinear(q, one)
+            w = DequantizeLinear(levels, one)
+            y = MatMul(x, w)
+        }}""",
+        one=np.float32(1),
+        levels=np.full((depth, 1), level, np.int8),
+    )
+    for mode in MODES.values():
+        y = load(model, **mode).run({"q": np.full((1, depth), 255, np.uint8)})["y"]
+        np.testing.assert_allclose(y, [[255 * level * depth]], rtol=1e-3)
+    assert planned_operators(model)[-1] == product
+
+
 def test_a_dynamically_quantized_convolution_is_one_product():
     model = parse(
         """g (float[n, 4, 6, 6] x) => (float[] y) {

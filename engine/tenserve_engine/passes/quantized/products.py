@@ -37,6 +37,7 @@ _QUANTIZED_PRODUCTS = fused.any_of("QuantizedLinear", "QuantizedConv")
 # A bias is rounded to the units of the sums if that moves no result by more steps than this.
 _BIAS_TOLERANCE = 1 / 16
 _INT32_MAX = 2**31 - 1
+_LARGEST_TERM = 255 * 255
 
 
 class _Weight(NamedTuple):
@@ -76,11 +77,23 @@ def _weight_behind(edit: Editor, value: Value) -> _Weight | None:
     return _Weight(levels, scale.ravel(), zero, axis % levels.ndim if grid else None)
 
 
+def _largest_sums(filters: Array, zero_point: Array | None, chosen: Array | slice) -> Array:
+    """For each chosen filter, a bound on the magnitude of its sum over any input."""
+    zeros = np.broadcast_to(0 if zero_point is None else zero_point, len(filters))[chosen, None]
+    levels = filters[chosen].reshape(-1, filters[0].size).astype(np.int16)
+    bounds: Array = 255 * np.abs(levels - zeros.astype(np.int16)).sum(1, np.int64)
+    return bounds
+
+
 def _integer_product(
     edit: Editor, name: str, x: Activation, weight: _Weight, bias: Value | None, **attributes: Any
 ) -> Replacement:
     if weight.axis not in (None, 1 if name == "IntegerLinear" else 0):
         return Decline("the weight's scale varies along the axis that is summed")
+    filters = weight.levels.T if name == "IntegerLinear" else weight.levels
+    is_deep = _LARGEST_TERM * filters[:1].size > _INT32_MAX
+    if is_deep and _largest_sums(filters, weight.zero_point, slice(None)).max() > _INT32_MAX:
+        return Decline("the product's sums could overflow int32")
     x_scale, x_zero = x.grid.as_inputs()
     weight_zero = None if weight.zero_point is None else Value.of(weight.zero_point)
     operands = x.levels, Value.of(weight.levels), x_zero, weight_zero, x_scale
@@ -193,16 +206,16 @@ def absorb_scale(edit: Editor, product: Value, scale: Value) -> Replacement:
 
 
 def _integer_bias(product: Node, bias: Array) -> Array:
-    """The nearest that no sum can carry past int32. Quantizers nearly fill it for dead filters."""
+    """The bias, rounded, and clipped so that adding a sum cannot overflow int32.
+
+    Quantizers write biases near that limit for filters whose weights are all about zero.
+    """
     weight, zero = (constant_of(product.input(at)) for at in (WEIGHT, WEIGHT_ZERO))
     assert weight is not None
     filters = weight.T if product.op_type == "IntegerLinear" else weight
     whole: Array = np.rint(np.broadcast_to(bias, len(filters)))
-    depth = filters[0].size
-    tight = np.abs(whole) > _INT32_MAX - 255 * 255 * depth
-    zeros = np.broadcast_to(0 if zero is None else zero, len(filters))[tight, None]
-    reach = 255 * np.abs(filters[tight].reshape(-1, depth).astype(np.int64) - zeros).sum(1)
-    room = np.maximum(_INT32_MAX - reach, 0)
+    tight = np.abs(whole) > _INT32_MAX - _LARGEST_TERM * filters[0].size
+    room = np.maximum(_INT32_MAX - _largest_sums(filters, zero, tight), 0)
     whole[tight] = whole[tight].clip(-room, room)
     return whole
 
