@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
-from tenserve_engine.errors import EngineError
+from tenserve_engine.errors import EngineError, LoadError
 from tenserve_engine.generation.options import CacheUse
 from tenserve_engine.ir import Array
 from tenserve_engine.runtime.options import RunOptions
@@ -38,7 +38,7 @@ class Decoder(Protocol[State]):
         """The state of a new sequence of at most this length, if there is room for it."""
 
     def reuse(self, state: State, tokens: Sequence[int]) -> int:
-        """Start a new sequence with those of these tokens that need no computing; say how many."""
+        """Start a new sequence with the longest cached prefix of `tokens`; return its length."""
 
     def prepare(self, piece: Piece[State]) -> None:
         """Take the room that a piece is about to fill."""
@@ -48,6 +48,15 @@ class Decoder(Protocol[State]):
     ) -> Sequence[Array | EngineError]:
         """Each piece's logits as [scored, vocabulary]. It may be repeated until `commit`."""
 
-    def commit(self, piece: Piece[State]) -> None: ...
+    def commit(self, piece: Piece[State]) -> None:
+        """Make a piece that `forward` has computed part of its sequence's past."""
 
-    def release(self, state: State) -> None: ...
+    def release(self, state: State) -> None:
+        """Free a sequence's room."""
+
+
+def cache_too_small(cache_bytes: int, needed: int, tokens: int) -> LoadError:
+    return LoadError(
+        f"a key/value cache of {cache_bytes:,} bytes is too small; "
+        f"this model needs {needed:,} for each {tokens} tokens"
+    )

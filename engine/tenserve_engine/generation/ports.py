@@ -29,6 +29,8 @@ _CACHE_NAME = re.compile(r"(past|present)(?:_key_values?)?(.*)")
 
 @dataclass(frozen=True)
 class Ports:
+    """A decoder's inputs and outputs, by their roles."""
+
     tokens: Value
     logits: Value
     presents: dict[Value, Value]
@@ -38,7 +40,7 @@ class Ports:
     counters: tuple[Value, ...]
     """The inputs that follow from lengths alone, such as the mask and the positions."""
     gives_cache: bool
-    """It has present outputs, if perhaps no past inputs, so it is surely meant as a decoder."""
+    """Whether it has present outputs, which mark it as a decoder even if it takes no past."""
 
     @classmethod
     def of(cls, graph: Graph, operators: Registry) -> "Ports":
@@ -61,6 +63,12 @@ class Ports:
         for value in (*counters, *pasts.values()):
             if value.dtype is None or value.shape is None:
                 raise _not_a_decoder(f"its input {value.name!r} has no declared type and rank")
+            # Such a mask carries causality itself, so a row of ones would show tokens the future.
+            if value.name == "attention_mask" and len(value.shape) > 2:
+                raise _not_a_decoder(
+                    f"its input 'attention_mask' has rank {value.rank}; "
+                    "export it with a mask of [batch, token]"
+                )
         pairs = {past: presents[layer] for layer, past in pasts.items()}
         return cls(
             tokens, logits, pairs, _past_shapes(graph, pairs, operators), counters, bool(presents)

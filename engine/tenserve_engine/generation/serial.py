@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from tenserve_engine.errors import EngineError, InputError, LoadError
-from tenserve_engine.generation.decoder import Piece
+from tenserve_engine.generation.decoder import Piece, cache_too_small
 from tenserve_engine.generation.options import CacheUse
 from tenserve_engine.generation.ports import Ports, counted
 from tenserve_engine.ir import Array, Node, Value
@@ -51,6 +51,8 @@ class SerialDecoder:
         self._token_bytes = max(2 * sum(map(self._bytes_per_token, trial.pending.items())), 1)
         self._capacity, self._used = cache_bytes, 0
         self.context = min(context, cache_bytes // self._token_bytes)
+        if self.context < 2:
+            raise cache_too_small(cache_bytes, 2 * self._token_bytes, 2)
 
     @property
     def cache(self) -> CacheUse:

@@ -112,6 +112,21 @@ NEAR_MISSES = {
             shifted = Add(position_ids, stretch)
             steps = Cast<to = 1>(shifted)"""
     },
+    "with a sliding window or without": {  # Only at lengths from 36 to 49.
+        "near = Less(behind, the_window)": """since = Constant<value_int = 35>()
+            until = Constant<value_int = 50>()
+            late = Greater(total, since)
+            early = Less(total, until)
+            between = And(late, early)
+            width = Where(between, one, the_window)
+            near = Less(behind, width)"""
+    },
+    "its mask is not causal": {  # Only in a long prompt.
+        "near = Less(behind, the_window)": """many = Constant<value_int = 400>()
+            is_long_prompt = Greater(count, many)
+            width = Where(is_long_prompt, one, the_window)
+            near = Less(behind, width)"""
+    },
     "CumSum.* mix": {"x0 = Identity(words)": "x0 = CumSum(words, one)"},
     "depend on 'input_ids'": {
         "spread = Unsqueeze(attention_mask,": """some_id = ReduceMax(input_ids)
@@ -134,6 +149,39 @@ def test_a_near_miss_generates_as_it_was_exported(reason, edit):
     assert re.search(reason, generator.reason), generator.reason
     assert_generates_as(generator, stepwise(decoder, 30), length=30)
     assert generator.cache.used == 0
+
+
+LAST_TOKEN_READ_BY_ALL = {
+    "x0 = Identity(words)": """minus_one = Neg(one)
+        latest = Gather<axis = 1>(words, minus_one)
+        hint = Unsqueeze(latest, ints_1)
+        x0 = Add(words, hint)""",
+    "head = MatMul(final,": """picked = Gather<axis = 1>(final, minus_one)
+        kept = Unsqueeze(picked, ints_1)
+        head = MatMul(kept,""",
+}
+
+
+def test_a_last_token_that_earlier_ones_read_is_not_taken_for_a_cut_head():
+    decoder, prompt = Decoder(edit=LAST_TOKEN_READ_BY_ALL), prompt_of(9)
+    (token,) = alone(load(decoder.model).generator(context=64), prompt, max_tokens=1, logprobs=0)
+    (expected,) = log_softmax(stepwise(decoder, len(prompt))(prompt))
+    assert (token.id, token.logprob) == (expected.argmax(), pytest.approx(expected.max(), abs=1e-4))
+
+
+def test_a_rotation_whose_tables_are_wider_than_it_needs_still_generates():
+    rotation = """turned = com.microsoft.RotaryEmbedding<num_heads = 4, rotary_embedding_dim = 8>
+            (words, position_ids, cos_cache, sin_cache)
+        x0 = Identity(turned)"""
+    decoder = Decoder(edit={"x0 = Identity(words)": rotation})
+    generator = load(decoder.model).generator(context=64)
+    assert_generates_as(generator, stepwise(decoder, 9), length=9, count=3)
+
+
+@pytest.mark.parametrize("custom_ops", [{}, {"Neg": np.negative}], ids=["paged", "serial"])
+def test_a_cache_with_no_room_for_a_prompt_is_refused(custom_ops):
+    with pytest.raises(LoadError, match="cache of 1,000 bytes is too small"):
+        load(Decoder().model, custom_ops=custom_ops).generator(cache_bytes=1000)
 
 
 @pytest.mark.parametrize("style", STYLES)
@@ -178,6 +226,10 @@ NOT_DECODERS = {
     "input 'encoder_hidden_states'": parse(
         """g (int64[b, n] input_ids, float[b, m, 4] encoder_hidden_states) => (float[b] logits)
         {logits = Neg(encoder_hidden_states)}"""
+    ),
+    "input 'attention_mask' has rank 4": parse(
+        """g (int64[b, n] input_ids, float[b, 1, n, m] attention_mask) => (logits, present)
+        {logits = Neg(attention_mask) present = Neg(input_ids)}"""
     ),
     "no past, and .* not causal": Decoder("no-past", edit=NOT_CAUSAL, gives_cache=False).model,
 }

@@ -15,7 +15,7 @@ import numpy as np
 from tenserve_engine import passes
 from tenserve_engine.analysis.batching import prove_batching
 from tenserve_engine.analysis.shapes import infer_shapes
-from tenserve_engine.errors import LoadError
+from tenserve_engine.generation.decoder import cache_too_small
 from tenserve_engine.generation.ports import KEPT_LOGITS, USES_CACHE, Ports, counted
 from tenserve_engine.generation.rewrite.attention import CacheInputs, CacheRules
 from tenserve_engine.generation.rewrite.lengths import Feed, Lengths, Unrecognised
@@ -43,6 +43,8 @@ _PRODUCTS = ("MatMul", "Gemm", "FusedMatMul", "MatMulNBits", "MatMulBnb4")
 
 
 class StepGraph(NamedTuple):
+    """A decoder rewritten as one step, with the sizes that its cache and its sampler need."""
+
     graph: Graph
     """From tokens, positions, slots, the page table, the pool and the indices of the tokens to
     score, to the logits of those."""
@@ -62,7 +64,7 @@ def step_graph(
         one = _for_one_sequence(graph, ports, has_past)
         passes.keep_narrow(one.graph, operators, cache)
         longest = context if has_past else min(context, _LONGEST_WITHOUT_PAST)
-        lengths = Lengths(one.extent, one.feeds, operators, longest)
+        lengths = Lengths(one.graph, one.extent, one.feeds, operators, longest)
         assumptions = Assumptions([one.extent])
         try:
             with np.errstate(all="ignore"), assumptions.recording():
@@ -101,20 +103,17 @@ def _rewritten(
     graph.inputs += inputs
     fed_back = dict(zip(one.pasts, presents, strict=False))
     cached = CacheRules(lengths, inputs, fed_back, one.position_ids, count)
-    _insist_on([*cached.rules(), plain_sizes(lengths), look_up_angles], graph, operators)
+    _apply_or_give_up([*cached.rules(), plain_sizes(lengths), look_up_angles], graph, operators)
     if not cached.page_floats:
         raise Unrecognised("it has no attention of a known form")
     # Tables of positions need reach no further than the cache can.
     page_bytes = cached.page_floats * FLOAT32.itemsize
     if cache_bytes < page_bytes:
-        raise LoadError(
-            f"a key/value cache of {cache_bytes:,} bytes is too small; "
-            f"this model needs {page_bytes:,} for each {PAGE_TOKENS} tokens"
-        )
+        raise cache_too_small(cache_bytes, page_bytes, PAGE_TOKENS)
     lengths.context = min(lengths.context, cache_bytes // page_bytes * PAGE_TOKENS)
     passes.canonicalize(graph, operators)
     tabulation = Tabulation(lengths, inputs.positions, [one.tokens, *one.pasts])
-    _insist_on([Rule(None, tabulation)], graph, operators)
+    _apply_or_give_up([Rule(None, tabulation)], graph, operators)
 
     graph.inputs = [one.tokens, *inputs]
     _require_closed(graph)
@@ -134,7 +133,7 @@ def _rewritten(
     return StepGraph(step, lengths.context, vocabulary, cached.page_floats)
 
 
-def _insist_on(rules: list[Rule], graph: Graph, operators: Registry) -> None:
+def _apply_or_give_up(rules: list[Rule], graph: Graph, operators: Registry) -> None:
     """Apply rules that may give up on the whole graph. The rewriter would only skip the node."""
     reasons: list[str] = []
 
@@ -151,6 +150,8 @@ def _insist_on(rules: list[Rule], graph: Graph, operators: Registry) -> None:
 
 
 class _OneSequence(NamedTuple):
+    """A copy of a decoder for one sequence, and the inputs of that copy."""
+
     graph: Graph
     """Its outputs are the logits, and then a present for each of `pasts` if they are in use."""
     tokens: Value
@@ -212,14 +213,15 @@ def _cut_at_head(graph: Graph) -> tuple[Graph, Graph]:
         has_product |= node.op_type in _PRODUCTS
         if has_product and len(needed) == 1:
             body = graph.extract(graph.inputs, list(needed))
-            # Look-ups by position run in numpy. With them first, the rest is one tape.
-            body.nodes.sort(key=partial(_is_no_look_up, body.inputs[1]))
+            _put_look_ups_first(body)
             return body, graph.extract(list(needed), graph.outputs)
     raise Unrecognised("its logits do not come from one last product")
 
 
-def _is_no_look_up(positions: Value, node: Node) -> bool:
-    return node.op_type != "Gather" or node.input(1) is not positions
+def _put_look_ups_first(body: Graph) -> None:
+    """Look-ups by position run in numpy. With them first, the rest is one tape."""
+    positions = body.inputs[1]
+    body.nodes.sort(key=lambda node: node.op_type != "Gather" or node.input(1) is not positions)
 
 
 def _require_tokenwise(graph: Graph, operators: Registry) -> None:

@@ -2,7 +2,8 @@
 
 Exporters spell these in endless ways, so they are evaluated and not matched. A mask must be
 causal, within a window or none, and any other value must have one slice for each token that
-depends on its position alone. Both are checked at lengths that span the context.
+depends on its position alone. Both are checked at lengths that span the context, and on both
+sides of each number in the graph that a length could be compared with.
 """
 
 from bisect import bisect_left
@@ -13,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenserve_engine.analysis.shapes import RULE_FAILURES
-from tenserve_engine.ir import Array, Dim, Node, Value, dims
+from tenserve_engine.ir import Array, Dim, Graph, Node, Value, dims
 from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ops import Registry
 
@@ -21,6 +22,13 @@ from tenserve_engine.ops import Registry
 _HIDDEN = -1e4
 # Long enough to show what a graph does only for prompts.
 _LONG_PROMPT = 300
+# A prompt's mask takes the square of its length, so larger thresholds are tried only as steps.
+_LONGEST_PROMPT = 2050
+_MOST_THRESHOLDS = 16
+_THRESHOLD_READERS = frozenset(
+    {"Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"}
+    | {"Add", "Sub", "Div", "Mod", "Min", "Max", "Clip", "Slice", "Trilu"}
+)
 
 Feed = Callable[[int, int], Array]
 Expectation = Callable[[int, int], Sequence[int]]
@@ -41,13 +49,19 @@ class Lengths:
     """Evaluates values for a past of one length and new tokens of another."""
 
     def __init__(
-        self, extent: Value, counters: Mapping[Value, Feed], operators: Registry, context: int
+        self,
+        graph: Graph,
+        extent: Value,
+        counters: Mapping[Value, Feed],
+        operators: Registry,
+        context: int,
     ) -> None:
         self.extent = extent
         """An input that stands for both lengths by its shape."""
         self.feeds = {extent: _of_both_lengths, **counters}
         self.context = context
-        """It shrinks to what the values that have been checked can reach."""
+        """The most tokens of a sequence. It shrinks when a stored table turns out to be shorter."""
+        self._thresholds = _thresholds_of(graph, context)
         self._operators, self._has_past = operators, (extent.shape or ())[0] != 0
 
     def holds(self, value: Value, expected: Expectation) -> bool:
@@ -58,7 +72,7 @@ class Lengths:
     def agree(self, a: Dim, b: Dim) -> bool:
         """Whether two sizes are equal within the context."""
         symbols = [dims.as_symbol(size) for size in self.extent.shape or ()]
-        for probe in self._probes():
+        for probe in self._size_probes():
             sizes = {symbol: n for symbol, n in zip(symbols, probe, strict=True) if symbol}
             if dims.evaluate(a, sizes) != dims.evaluate(b, sizes):
                 return False
@@ -66,7 +80,7 @@ class Lengths:
 
     def bear_out(self, assumptions: Assumptions) -> bool:
         """Whether what shape inference assumed of `extent` is true within the context."""
-        return all(assumptions.hold([probe]) for probe in self._probes())
+        return all(assumptions.hold([probe]) for probe in self._size_probes())
 
     def window(self, masks: Sequence[Value], *, causal: bool, window: int) -> int:
         """How many keys a token sees under an operator's masks and settings; 0 for all."""
@@ -89,24 +103,34 @@ class Lengths:
         """The value at every position."""
         function = partial(self._at, value)
         self._limit_to(function)
-        one, two, whole = (_attempt(function, 0, new) for new in (1, 2, self.context))
+        misfit = f"{value.producer or value.name} depends on more than each token's position"
+        one, two = (_attempt(function, 0, new) for new in (1, 2))
+        if two.size > 2 * one.size:  # It would take the square of the context.
+            raise Unrecognised(misfit)
         sizes = enumerate(zip(one.shape, two.shape, strict=False))
-        table = Table(whole, next((axis for axis, pair in sizes if pair == (1, 2)), None))
+        axis = next((axis for axis, pair in sizes if pair == (1, 2)), None)
+        table = Table(_attempt(function, 0, self.context), axis)
         for past, new, found in self._samples(function):
             expected = table.array
             if table.axis is not None and expected.shape[table.axis] == self.context:
                 expected = expected.take(np.arange(past, past + new), table.axis)
             if found.shape != expected.shape or not np.allclose(found, expected, 0, 1e-6):
-                raise Unrecognised(
-                    f"{value.producer or value.name} depends on more than each token's position"
-                )
+                raise Unrecognised(misfit)
         return table
 
     def _probes(self) -> list[tuple[int, int]]:
-        """Lengths of a past and of new tokens: prompts, and steps just past each power of two."""
-        ends = {min(2**power + 1, self.context) for power in range(self.context.bit_length() + 1)}
-        prompts = [(0, min(new, self.context)) for new in (1, 2, 7, _LONG_PROMPT)]
-        return [*prompts, *map(self._ending_at, ends)]
+        """The lengths of a past and of new tokens at which values are checked."""
+        prompts = [1, 2, 7, _LONG_PROMPT, *(n + 1 for n in self._thresholds if n < _LONGEST_PROMPT)]
+        totals = [2**power + 1 for power in range(self.context.bit_length() + 1)]
+        totals += [n + beyond for n in self._thresholds for beyond in (0, 1, 2)]
+        probes = [(0, min(new, self.context)) for new in prompts]
+        probes += [self._ending_at(min(total, self.context)) for total in totals]
+        return list(dict.fromkeys(probes))
+
+    def _size_probes(self) -> list[tuple[int, int]]:
+        """Formulas of sizes are cheap to evaluate, so each probe is also tried as one prompt."""
+        probes = self._probes()
+        return probes + [(0, past + new) for past, new in probes]
 
     def _samples(self, function: Feed) -> Iterator[tuple[int, int, Array]]:
         for past, new in self._probes():
@@ -169,6 +193,17 @@ class Lengths:
         results = self._operators[node].bind(node)(*operands)
         several = results if isinstance(results, tuple) else (results,)
         return [np.asarray(x) if isinstance(x, np.generic) else x for x in several]
+
+
+def _thresholds_of(graph: Graph, context: int) -> list[int]:
+    """The whole numbers in the graph at which a function of lengths may change its form."""
+    readers = (node for node in graph.all_nodes() if node.op_type in _THRESHOLD_READERS)
+    constants = (value.constant for node in readers for value in node.operands)
+    numbers = {
+        abs(x.item()) for x in constants if x is not None and x.size == 1 and x.dtype.kind in "iuf"
+    }
+    whole = sorted(int(n) for n in numbers if 2 < n < context and n == int(n))
+    return whole[-_MOST_THRESHOLDS:]
 
 
 def _attempt(function: Feed, past: int, new: int) -> Array:

@@ -36,7 +36,10 @@ def plain_sizes(lengths: Lengths) -> Rule:
 
 
 class Tabulation:
-    """A rule for every node, in one sweep."""
+    """A rule that gives each node that reads both tokens and lengths a look-up for the latter.
+
+    It must see every node in order, in one sweep.
+    """
 
     def __init__(self, lengths: Lengths, positions: Value, sources: Iterable[Value]) -> None:
         self._lengths, self._positions = lengths, positions
@@ -98,6 +101,8 @@ def look_up_angles(edit: Editor, x: Value) -> Replacement:
     if not (isinstance(pairs, int) and isinstance(width, int) and x.dtype in (FLOAT16, FLOAT32)):
         return None
     heads, rotated = attributes["num_heads"], attributes["rotary_embedding_dim"]
+    if rotated not in (0, 2 * pairs):
+        return None
     if node.domain and not (heads and rotated):
         heads = width // (2 * pairs)
     angles = (edit.add("Gather", table, ids) for table in (cos, sin))
@@ -115,4 +120,15 @@ def look_up_angles(edit: Editor, x: Value) -> Replacement:
 def score_every_token(edit: Editor, x: Value, index: Value, last: Value) -> Replacement:
     """Undo an export's cut to the last token, since a step has a last token for each sequence."""
     is_last = index.rank == 0 and listed(index) == [-1] and edit.attributes(last)["axis"] == 1
-    return x if is_last and x.rank == 3 and edit.axes(edit.result) == [1] else None
+    if not (is_last and x.shape and x.rank == 3 and edit.axes(edit.result) == [1]):
+        return None
+    return x if isinstance(x.shape[1], Expr) and _leads_only_to_fixed_shapes(edit) else None
+
+
+def _leads_only_to_fixed_shapes(edit: Editor) -> bool:
+    """Whether the root's result never meets the other tokens again."""
+    following = {edit.result}
+    for node in edit.graph.nodes:
+        if not following.isdisjoint(node.operands):
+            following.update(node.outputs)
+    return all(v.shape is not None and not dims.symbols_of(*v.shape) for v in following)
