@@ -18,6 +18,7 @@ from tenserve_engine.errors import (
     OverBudget,
 )
 from tenserve_engine.ir import Value
+from tenserve_engine.ir.dtypes import is_float
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.flow.operands import describe
 from tenserve_engine.runtime.steps import Step
@@ -72,16 +73,18 @@ def error_for(failure: StepFailure, operators: Registry) -> EngineError:
 def _is_the_inputs_fault(failure: StepFailure, operators: Registry) -> bool:
     """Judges an exception that no operator raised on purpose.
 
-    A kernel hands numpy what it does not cover, so one in a kernel is the engine's fault. In an
-    operator, a `ValueError` is how numpy itself refuses arguments. Anything else is the engine's
-    fault, unless the operator's shape rule refuses these operands too.
+    A kernel hands numpy what it does not cover, so one in a kernel is the engine's fault. So is
+    one in an operator, unless its shape rule refuses these operands too. The exception is a
+    `ValueError`, by which numpy refuses arguments: the inputs are also blamed for it if no rule
+    can judge them, or if they hold indices, sizes or text, whose values no rule checks.
     """
     step, cause = failure.step, failure.cause
     if failure.in_kernel:
         return False
-    if isinstance(cause, ValueError):
+    can_judge = operators[step.node].shape is not None and not (step.bodies or step.kernel)
+    if isinstance(cause, ValueError) and not (can_judge and _are_floats(failure.operands)):
         return True
-    if not isinstance(cause, IndexError | ArithmeticError) or step.bodies or step.kernel:
+    if not (can_judge and isinstance(cause, ValueError | IndexError | ArithmeticError)):
         return False
     inputs = [Value.of(x) if isinstance(x, np.ndarray) else None for x in failure.operands]
     node = replace(step.node, inputs=inputs, outputs=[Value() for _ in step.node.outputs])
@@ -89,3 +92,7 @@ def _is_the_inputs_fault(failure: StepFailure, operators: Registry) -> bool:
         return is_refused(node, operators)
     finally:
         node.inputs = []  # The node is in a cycle, and must not keep the operands alive.
+
+
+def _are_floats(operands: Sequence[Any]) -> bool:
+    return all(x is None or (isinstance(x, np.ndarray) and is_float(x.dtype)) for x in operands)

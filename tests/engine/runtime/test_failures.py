@@ -33,7 +33,7 @@ from tests.support.oracle import case, in_every_mode, microsoft, parse
         (MemoryError(), OutOfMemory, "node 'n' (Sin): out of memory"),
         (IndexError("ours"), EngineError, "node 'n' (Sin) failed: IndexError: ours"),
         (ZeroDivisionError("ours"), EngineError, "node 'n' (Sin) failed: ZeroDivisionError: ours"),
-        (ValueError("numpy's"), InputError, "node 'n' (Sin): it cannot take float32[2]: numpy's"),
+        (ValueError("ours"), EngineError, "node 'n' (Sin) failed: ValueError: ours"),
     ],
 )
 def test_whose_fault_an_exception_is(monkeypatch, fault, kind, message):
@@ -46,6 +46,17 @@ def test_whose_fault_an_exception_is(monkeypatch, fault, kind, message):
     with pytest.raises(EngineError) as error:
         model.run({"x": normal(2)})
     assert (type(error.value), str(error.value)) == (kind, message)
+
+
+def test_a_value_error_may_be_caused_by_the_values_of_integers(monkeypatch):
+    def fail(x):
+        raise ValueError("numpy's")
+
+    neg = BUILT_IN.find("", "Neg", 17)
+    monkeypatch.setitem(BUILT_IN._operators, ("", "Neg"), [replace(neg, function=fail)])
+    model = load(parse("g (int64[n] x) => (y) { y = Neg(x) }"), optimize=False)
+    with pytest.raises(InputError, match=r"it cannot take int64\[2\]: numpy's"):
+        model.run({"x": np.arange(2)})
 
 
 def test_an_exception_in_a_kernel_is_the_engines_fault(monkeypatch):
