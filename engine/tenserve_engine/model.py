@@ -1,4 +1,4 @@
-"""A loaded model: the engine's front door."""
+"""`load`, `describe` and the `Model` that callers run."""
 
 import weakref
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -153,7 +153,7 @@ class Model:
         values = []
         for name, admit in call.admitters:
             values.append(admit(inputs.get(name)))
-        result = call.program.run_directly(values, call.plan) if options is None else None
+        result = call.program.run_directly(values, call.plan, options)
         if result is None:
             result = call.program.run(values, options, call.plan, runner.catalog.id_of)
         for name in call.reordered:
@@ -190,7 +190,7 @@ class Model:
         Requests may differ in their rows and lengths. Those that cannot share a pass run one by
         one. If any fails, the call raises. A pass has one memory limit, and one profile.
         """
-        return run_many(self._runner, requests, outputs, options or RunOptions())
+        return run_many(self._runner, requests, outputs, options)
 
     def estimate(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None = None
@@ -293,7 +293,7 @@ def load(
 
 
 def _release_weights(graph: Graph) -> None:
-    """Branches that passes removed wait for a collection, and still lead to the file's nodes."""
+    """Drop the graph's weights now. Garbage that awaits a collection still refers to its nodes."""
     for value in graph.constants:
         value.constant = None
     for node in graph.nodes:

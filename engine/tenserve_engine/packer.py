@@ -14,6 +14,8 @@ from tenserve_engine.runtime.options import RunOptions, RunResult
 
 
 class _Request(NamedTuple):
+    """A request whose inputs have been checked."""
+
     call: BoundCall
     values: list[Any]
     extent: tuple[int, int] | None
@@ -24,11 +26,11 @@ def run_many(
     runner: Runner,
     requests: Sequence[Mapping[str, Any]],
     outputs: Sequence[str] | None,
-    options: RunOptions,
+    options: RunOptions | None,
 ) -> list[RunResult]:
     if not isinstance(requests, Sequence):
         raise InputError(f"requests must be a list of dicts, but got {type(requests).__name__}")
-    started = time.monotonic()
+    options, started = options or RunOptions(), time.monotonic()
     may_pack = len(requests) > 1 and not options.trace_nan
     admitted = [_admitted(runner, inputs, outputs, options, may_pack) for inputs in requests]
     sharing = [request for request in admitted if request.extent]

@@ -36,6 +36,8 @@ _log = logging.getLogger(__name__)
 
 @dataclass(frozen=True, kw_only=True)
 class CompileOptions:
+    """How a graph is compiled. Equal options give the same program."""
+
     threads: int
     """The most that one run uses."""
     cache: Cache
@@ -158,7 +160,6 @@ def plan_program(
         serial_elements=optimized.workload.serial_elements,
         needs_blas=planner.needs_blas,
         operators=operators,
-        cache=options.cache,
     )
 
 

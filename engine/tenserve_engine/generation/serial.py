@@ -10,12 +10,15 @@ from tenserve_engine.generation.decoder import Piece, cache_too_small
 from tenserve_engine.generation.options import CacheUse
 from tenserve_engine.generation.ports import Ports, counted
 from tenserve_engine.ir import Array, Node, Value
+from tenserve_engine.packer import run_many
 from tenserve_engine.runner import Runner
-from tenserve_engine.runtime.options import RunOptions, RunResult
+from tenserve_engine.runtime.options import RunOptions
 
 
 @dataclass(eq=False)
 class _Past:
+    """One sequence's tokens so far, and the model's past inputs for them."""
+
     reserved: int
     """The most tokens that the sequence may have."""
     tokens: list[int] = field(default_factory=list)
@@ -99,7 +102,7 @@ class SerialDecoder:
         for first in range(0, len(tokens), size):
             inputs = {value.name: counted(value, start + first, size) for value in ports.counters}
             inputs[ports.tokens.name] = np.array([tokens[first : first + size]], ports.tokens.dtype)
-            outputs = self._run(inputs | arrays, options)
+            (outputs,) = run_many(self._runner, [inputs | arrays], self._wanted, options)
             arrays = {past.name: outputs[present.name] for past, present in ports.presents.items()}
             logits = outputs[ports.logits.name]
             rows.append(logits.reshape(-1, logits.shape[-1])[-piece.scored :])
@@ -108,12 +111,6 @@ class SerialDecoder:
         if len(scored) < piece.scored:
             raise InputError("the model gives logits for its last token only, so it cannot echo")
         return scored
-
-    def _run(self, inputs: dict[str, Array], options: RunOptions | None) -> RunResult:
-        call = self._runner.bind(inputs, self._wanted, unfused=False, builds=True)
-        assert call is not None
-        values = [admit(inputs.get(name)) for name, admit in call.admitters]
-        return call.program.run(values, options, call.plan)
 
     def _empty(self, past: Value, state: _Past) -> Array:
         length = max(state.reserved, self._least_buffer) if past.name in self._buffered else 0

@@ -47,7 +47,7 @@ class Run:
         self._frames: list[list[Any]] = []
         """The frames of the main graph and of each subgraph in progress."""
         if options.cancelled is not None or options.timeout is not None:
-            self.check = _interruption(options.cancelled, options.timeout)
+            self.check = interruption(options.cancelled, options.timeout)
             interrupt.set(self.check)
         if options.memory_limit is not None:
             self.meter = Meter(options.memory_limit)
@@ -172,9 +172,8 @@ def with_bodies(
     return function
 
 
-def _interruption(
-    cancelled: Callable[[], bool] | None, timeout: float | None
-) -> Callable[[], None]:
+def interruption(cancelled: Callable[[], bool] | None, timeout: float | None) -> Callable[[], None]:
+    """A function that raises `RunCancelled` once the run must stop. Its time starts now."""
     deadline = math.inf if timeout is None else time.monotonic() + timeout
 
     def check() -> None:

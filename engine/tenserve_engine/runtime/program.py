@@ -11,13 +11,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tenserve_engine.errors import EngineError, InputError, MemoryLimitExceeded, OutOfMemory
+from tenserve_engine.errors import (
+    EngineError,
+    InputError,
+    MemoryLimitExceeded,
+    OutOfMemory,
+    RunCancelled,
+)
 from tenserve_engine.ir import Array, Node
 from tenserve_engine.ir.assumptions import Assumptions
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
+from tenserve_engine.ops.budget import interrupt, memory_limit
 from tenserve_engine.runtime import blas
-from tenserve_engine.runtime.executor import Run
+from tenserve_engine.runtime.executor import Run, interruption
 from tenserve_engine.runtime.failures import StepFailure, error_for
 from tenserve_engine.runtime.footprint import Footprint, Needs
 from tenserve_engine.runtime.options import Estimate, RunOptions, RunResult
@@ -26,13 +33,13 @@ from tenserve_engine.runtime.results import results_of
 from tenserve_engine.runtime.shape_cache import Plan, ShapeCache
 from tenserve_engine.runtime.steps import Block, Step, steps_needed_for
 from tenserve_engine.signature.shared_dims import SharedDim
-from tenserve_engine.storage.cache import Cache
 from tenserve_engine.storage.residency import owned_bytes
 
 if TYPE_CHECKING:
     from tenserve_engine.device.device import Device
     from tenserve_engine.device.workspace import Workspace
 
+_TINY_BYTES = 2**16
 _DEFAULT_OPTIONS = RunOptions()
 _RUN_WITHOUT_KERNELS = Run(_DEFAULT_OPTIONS, None, None)
 
@@ -58,9 +65,8 @@ class Program:
     serial_elements: int
     """The number of input elements up to which a run is too small for BLAS to use threads."""
     needs_blas: bool
-    """Without much for BLAS to do, its idle threads would only spin on the kernels' cores."""
+    """Whether BLAS gets threads. With little to do, they would only spin on the kernels' cores."""
     operators: Registry
-    cache: Cache
 
     @cached_property
     def plans(self) -> ShapeCache:
@@ -72,7 +78,7 @@ class Program:
 
     @cached_property
     def _is_repeatable(self) -> bool:
-        """It has no subgraph, which may run for long, and no random or custom operator."""
+        """Whether a failed run can simply be repeated: no subgraph, random or custom operator."""
         return not any(step.bodies or self.operators[step.node].random for step in self.block.steps)
 
     @cached_property
@@ -137,22 +143,41 @@ class Program:
         finally:
             self._device.release(workspace)
 
-    def run_directly(self, inputs: list[Any], plan: Plan) -> RunResult | None:
-        """A small run with no options, with nothing around its unrolled steps.
+    def run_directly(
+        self, inputs: list[Any], plan: Plan, options: RunOptions | None
+    ) -> RunResult | None:
+        """A shortcut for a small run: its unrolled steps, with next to nothing around them.
 
-        The answer is None if `run` is needed, as it is to explain a failure.
+        Only a tiny run may have options. It is checked for cancellation at its start and in
+        operators' own loops, but not between steps. The answer is None if `run` is needed, as it
+        is to explain a failure.
         """
         unrolled, start = self.block.unrolled, plan.frame
         if not (unrolled and start and plan.is_serial and self._is_repeatable):
             return None
-        frame = inputs + start[len(inputs) :]
-        workspace = self._device.acquire(self.threads, None) if self.has_kernels else None
+        context, check = _quiet.copy(), None
+        if options:
+            peak, limit = (plan.needs or self._needs(plan)).peak, options.memory_limit
+            if peak > _TINY_BYTES or self.block.has_guards or options.profile or options.trace_nan:
+                return None
+            if limit is not None and peak > limit:
+                return None
+            check = interruption(options.cancelled, options.timeout)
+            check()
+            context.run(interrupt.set, check)
+            context.run(memory_limit.set, limit)
+        run, workspace = _RUN_WITHOUT_KERNELS, None
+        if self.has_kernels:
+            options = options or _DEFAULT_OPTIONS
+            workspace = self._device.acquire(self._threads_for(options), options.share)
+            run, workspace.check = Run(_DEFAULT_OPTIONS, None, workspace), check
         try:
-            run = Run(_DEFAULT_OPTIONS, None, workspace) if workspace else _RUN_WITHOUT_KERNELS
-            outputs = _quiet.copy().run(unrolled, run, frame)
+            outputs = context.run(unrolled, run, inputs + start[len(inputs) :])
             if workspace:
                 workspace.sync()
             return results_of(self.output_names, outputs)
+        except RunCancelled:
+            raise
         except (EngineError, MemoryError):
             return None
         finally:
@@ -170,7 +195,7 @@ class Program:
         reports: Reports | None,
         workspace: "Workspace | None",
     ) -> RunResult:
-        """Setting BLAS's threads takes longer than a run too small for it to use several."""
+        """`_run` with BLAS held to the run's threads, which costs too much for a serial run."""
         threads = self._threads_for(options) if self.needs_blas else 1
         blas.enter(min(threads, options.share.threads) if options.share else threads)
         try:

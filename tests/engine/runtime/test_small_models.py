@@ -1,5 +1,6 @@
 """What keeps Python's share of a run small changes no answer and hides no error."""
 
+import itertools
 from unittest.mock import patch
 
 import numpy as np
@@ -157,4 +158,15 @@ def test_a_small_run_that_has_come_before_still_keeps_its_options(mode):
         model.run(feeds, options=RunOptions(memory_limit=100))
     with pytest.raises(RunCancelled):
         model.run(feeds, options=RunOptions(cancelled=lambda: True))
+    with pytest.raises(RunCancelled, match="time limit"):
+        model.run(feeds, options=RunOptions(timeout=-1))
     assert model.run(feeds, options=RunOptions(profile=True)).profile
+
+
+def test_a_tiny_run_that_has_come_before_is_still_stopped_in_an_operators_loop():
+    model = load(parse('g (string[n] x) => (y) { y = RegexFullMatch<pattern = "a">(x) }', 20))
+    feeds, asked = {"x": np.array(["a"] * 200, object)}, itertools.count()
+    for _ in range(4):
+        model.run(feeds, options=LIMITS)
+    with pytest.raises(RunCancelled):
+        model.run(feeds, options=RunOptions(cancelled=lambda: next(asked) == 20))
