@@ -127,7 +127,10 @@ def _remembered_hash(array: Array, store: Store) -> str:
         return _hash(array)
     place = array.ctypes.data - owner.address, array.itemsize, array.shape, array.strides
     name = _name("hash", owner.stamp, place)
-    digest: str = (store.get(name) or store.put(Draft(name, 0, list, _hash(array)))).facts
+    if entry := store.get(name):
+        return str(entry.facts)
+    digest = _hash(array)
+    store.remember(name, digest)
     return digest
 
 

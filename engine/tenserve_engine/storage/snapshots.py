@@ -25,7 +25,7 @@ def take_snapshot(path: Path, store: Store) -> Contents:
         if entry is None:
             entry = _find_or_copy(original, store)
             if original.size >= _WORTH_REMEMBERING and original.is_settled:
-                store.put(Draft(original.stamp, 0, list, entry.facts))
+                store.remember(original.stamp, entry.facts)
     sha256: str = entry.facts
     return Contents(entry.payload.data, lambda: sha256)
 

@@ -3,6 +3,7 @@
 import logging
 import mmap
 import threading
+from contextlib import suppress
 from functools import lru_cache
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -16,7 +17,7 @@ _log = logging.getLogger(__name__)
 
 
 class Store:
-    """A name must determine its entry's contents."""
+    """The entries of one cache folder. A name must determine its entry's contents."""
 
     def __init__(self, root: Path, max_bytes: int) -> None:
         self._root = root
@@ -39,6 +40,11 @@ class Store:
             entry = _in_memory(draft)  # Raises again if the fault was in reading the payload.
             self._warn(error)
         return self._shared(entry)
+
+    def remember(self, name: str, digest: str) -> None:
+        """Keep a hash that was slow to compute. If the folder cannot take it, nothing is said."""
+        with suppress(OSError):
+            self._folder.write(Draft(name, 0, list, digest))
 
     def _shared(self, entry: Entry) -> Entry:
         with self._lock:

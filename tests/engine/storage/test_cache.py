@@ -299,3 +299,18 @@ def test_a_mapped_weights_hash_is_remembered_until_its_file_changes(tmp_path, mo
     np.float32([3, 2]).repeat(2**17).tofile(path)
     os.utime(path, ns=(1, 1))
     assert halves(path) == [6, 4]
+
+
+def test_a_read_only_folder_serves_a_copied_file_without_a_warning(tmp_path, monkeypatch, caplog):
+    def weight_at(name):
+        np.ones(2**17, np.float32).tofile(tmp_path / name)
+        return np.frombuffer(mapping.map_file(tmp_path / name).buffer, np.float32)
+
+    def refuse(*_):
+        raise OSError("read-only file system")
+
+    monkeypatch.setattr(mapping, "_SETTLING_NS", -(10**9))
+    doubled(Cache(tmp_path), weight_at("original"))
+    monkeypatch.setattr("tenserve_engine.storage.folder.Folder.write", refuse)
+    assert Cache(tmp_path).array("double", [weight_at("copy")], never)[0] == 2
+    assert not caplog.records
