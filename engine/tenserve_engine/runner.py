@@ -26,7 +26,7 @@ from tenserve_engine.compile.pipeline import (
 )
 from tenserve_engine.decline import Decline
 from tenserve_engine.errors import InputError
-from tenserve_engine.ir import Expr, Node, Source, Value
+from tenserve_engine.ir import Expr, Source, Value
 from tenserve_engine.ir.sizes import Ints
 from tenserve_engine.ops import Registry
 from tenserve_engine.runtime.program import Program, shapes_of
@@ -67,7 +67,7 @@ class BoundCall:
     reordered: tuple[str, ...]
     """The outputs in the caller's order, if that is not the program's."""
     is_whole: bool
-    """It gives only the model's own inputs, and wants only its outputs."""
+    """Whether the call gives only the model's own inputs, and wants only its outputs."""
 
 
 class Runner:
@@ -91,12 +91,12 @@ class Runner:
         self._lock = threading.Lock()
         self._optimized: dict[ProgramKey, OptimizedGraph] = {}
         """Graphs left by the packing proof. They hold unpacked weights, so any build drops them."""
-        self._hurries = False
+        self._compiles_in_background = False
         self.background = BackgroundBuilds()
 
     def prepare(self, packed: bool, wait: bool) -> None:
         """Build the usual programs. Without `wait`, no later build waits for the compiler."""
-        self._hurries = not wait
+        self._compiles_in_background = not wait
         keys = [self.whole, self.packed] if packed and self.packing.packs else [self.whole]
         self._ensure(keys)
         if wait:
@@ -108,7 +108,7 @@ class Runner:
 
     @cached_property
     def packing(self) -> Packing:
-        """The proof optimizes the graph, which the programs that follow need not do again."""
+        """Whether the model packs. The graphs that the proof optimizes are kept for `_build`."""
         inputs, outputs, options = self.packed
         if not any(isinstance(size, Expr) for value in inputs for size in value.shape or ()):
             return Packing(False, "no input has a dimension of open size")
@@ -133,10 +133,6 @@ class Runner:
         steps = self.program(self.whole).block.all_steps()
         return (step for step in steps if not step.finishes_kernel)
 
-    def planned_nodes(self) -> list[Node]:
-        """The nodes of an ordinary run; their `origins` lead back to the file."""
-        return [step.node for step in self.planned_steps()]
-
     def bind(
         self, inputs: Mapping[str, Any], outputs: Sequence[str] | None, unfused: bool, builds: bool
     ) -> BoundCall | None:
@@ -153,7 +149,7 @@ class Runner:
         key: list[Any] = [outputs, unfused]
         for name, x in inputs.items():
             key += (name, type(x), x.dtype, x.shape) if isinstance(x, _ARRAYS) else (name, type(x))
-        calls = self._calls  # If a program is replaced meanwhile, this one is dropped with it.
+        calls = self._calls  # If a program is replaced meanwhile, this dict is dropped too.
         call = calls.get(tuple(key))
         if call is None and (call := self._bind_anew(inputs, outputs, unfused, builds)):
             if len(calls) >= _MOST_CALLS:
@@ -173,8 +169,10 @@ class Runner:
             for key in keys:
                 if key not in self._programs:
                     self._make_room()
-                    build = self._build_without_waiting if self._hurries else self._build
-                    self._programs[key] = build(key)
+                    if self._compiles_in_background:
+                        self._programs[key] = self._build_without_waiting(key)
+                    else:
+                        self._programs[key] = self._build(key)
             self._optimized = {}
             return self._programs[keys[-1]]
 

@@ -16,8 +16,8 @@ _VIEWS = {"Reshape", "Transpose", "Unsqueeze", "Squeeze", "Split", "Dimensions"}
 
 def planned_nodes(model):
     """The nodes of an ordinary run that do work, in order."""
-    nodes = load(model, kernels=False)._runner.planned_nodes()
-    return [node for node in nodes if node.op_type not in _VIEWS]
+    steps = load(model, kernels=False)._runner.planned_steps()
+    return [step.node for step in steps if step.node.op_type not in _VIEWS]
 
 
 def planned_operators(model):

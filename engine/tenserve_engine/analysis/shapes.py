@@ -149,7 +149,7 @@ def _without_shapes(value_type: Any) -> Any:
 
 
 def _contents(operator: Operator, site: Site) -> Sequence[Any]:
-    """Those of each output, or nothing if they cannot be known."""
+    """The elements of each output, or an empty list if they cannot be known."""
     contents = _attempt(_evaluate, site)
     if contents is None and operator.values and all(map(_holds_dimensions, site.node.outputs)):
         contents = _attempt(operator.values, site)

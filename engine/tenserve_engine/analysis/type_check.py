@@ -17,6 +17,8 @@ from tenserve_engine.ops.validation import NEWEST_OPSETS
 
 @dataclass(frozen=True, slots=True)
 class _Constraint:
+    """What the standard allows for one input of an operator."""
+
     variable: str | None
     """Inputs with the same variable must have the same element type."""
     kinds: frozenset[str]
@@ -37,7 +39,7 @@ def check_types(graph: Graph, operators: Registry) -> None:
 
 
 def _without_shape_rules(graph: Graph, operators: Registry) -> Registry:
-    """Shapes are most of the cost of inference, and element types do not depend on them."""
+    """The graph's operators without shape rules, which are slow and decide no element type."""
     registry = Registry()
     for operator in {operators[node] for node in graph.all_nodes()}:
         registry.add(replace(operator, shape=None, values=None))

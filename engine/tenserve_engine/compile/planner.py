@@ -163,7 +163,10 @@ class _Draft:
         return value is not None and value.constant is None and value not in self._shape_values
 
     def _needs_guard(self, node: Node, call: Kernel) -> bool:
-        """Subgraphs, sequences, and kernels that packed an input guard their own memory."""
+        """Whether the step's size must be predicted from its operands, under a memory limit.
+
+        Subgraphs, sequences, and kernels that packed an input guard their own memory.
+        """
         if call.operands is not node.inputs or isinstance(node.outputs[0].type, SequenceType):
             return False
         return not all(value in self._sizes for value in node.outputs) and may_grow(node)

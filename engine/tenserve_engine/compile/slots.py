@@ -11,6 +11,8 @@ _WORTH_SHARING = 2**20
 
 
 class Slots:
+    """The numbers of a graph's values in a frame, and the frame with its constants filled in."""
+
     def __init__(self, inputs: Sequence[Value], cache: Cache) -> None:
         self.frame: list[Any] = [None] * len(inputs)
         self._numbers: dict[Value | None, int] = {value: i for i, value in enumerate(inputs)}
@@ -18,7 +20,10 @@ class Slots:
         self._cache = cache
 
     def of(self, value: Value | None, *, in_place: bool = False) -> int:
-        """A skipped input has a slot too, which stays None."""
+        """The value's slot. A skipped input has one too, which stays None.
+
+        With `in_place`, a constant is not moved to aligned memory for this use.
+        """
         slot = self._numbers.setdefault(value, len(self.frame))
         if slot == len(self.frame):
             self.frame.append(value and value.constant)
@@ -28,7 +33,7 @@ class Slots:
         return slot
 
     def _prepare(self, constant: Array) -> Array:
-        """Aligned, since numpy would copy it for every product, and shared if it was computed."""
+        """Move a constant to the cache if it is unaligned, or large and in private memory."""
         computed = owned_bytes(constant) >= _WORTH_SHARING
         if (constant.flags.aligned and not computed) or 0 in constant.strides:
             return constant

@@ -14,6 +14,8 @@ _SLIDING_REUSE = 32
 
 
 class Workload(NamedTuple):
+    """What follows from the amount of a graph's arithmetic."""
+
     is_worth_compiling: bool
     """Kernels would gain enough to repay the wait for the compiler."""
     serial_elements: int

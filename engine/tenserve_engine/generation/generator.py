@@ -69,7 +69,8 @@ class Generation:
 class Generator:
     """Generates for many sequences at once, from `Model.generator`.
 
-    Its methods may be called from any thread. Steps take turns; the others never wait for one.
+    Its methods may be called from any thread. Steps run one at a time, and no other method waits
+    for a step.
     """
 
     def __init__(self, decoder: Decoder[Any], reason: str) -> None:
@@ -83,8 +84,8 @@ class Generator:
         self._open_decoder: Decoder[Any] | None = decoder
         self._closed = False
         self._pacer = Pacer()
-        self._turn = threading.Lock()
-        self._books = threading.Lock()
+        self._step_lock = threading.Lock()
+        self._state_lock = threading.Lock()
         self._in_step: dict[Generation, Piece[Any]] = {}
         self._live: set[Generation] = set()
 
@@ -97,7 +98,7 @@ class Generator:
     @property
     def cache(self) -> CacheUse:
         """The bytes of the key/value cache: `used`, `reusable` and `capacity`."""
-        with self._books:
+        with self._state_lock:
             self._release_finished()
             return self._open_decoder.cache if self._open_decoder else CacheUse(0, 0, 0)
 
@@ -113,9 +114,9 @@ class Generator:
         options.check(self.vocabulary)
         limit = self._limit(len(prompt), options.max_tokens)
         tokens = self._admit(prompt)
-        with self._books:
+        with self._state_lock:
             self._release_finished()
-            # The last new token is never computed on.
+            # The last new token is never fed back, so it needs no room.
             state = self._decoder.reserve(max(limit - 1, len(tokens)))
             if state is None:
                 return None
@@ -132,31 +133,31 @@ class Generator:
         in the order given. An error in place of a token ends that generation alone. If the step
         itself raises, as when `options` cancels it, nothing has changed and it may be repeated.
         """
-        with self._turn:
+        with self._step_lock:
             try:
-                with self._books:
+                with self._state_lock:
                     self._in_step = pieces = self._plan(generations)
                 logits = self._forward(pieces, options) if pieces else ()
                 return self._commit(pieces, logits)
             finally:
-                with self._books:
+                with self._state_lock:
                     self._in_step = {}
                     self._release_finished()
 
     def drop(self, generation: Generation) -> None:
         """End a generation and free its room, at once or at the end of a step that it is in."""
         generation.finished = True
-        # The collector may call this while its own thread holds the lock. Whoever next looks
-        # for room releases it then.
-        if self._books.acquire(blocking=False):
+        # The garbage collector may call this on a thread that holds the lock. The room is then
+        # released by the next call that takes the lock.
+        if self._state_lock.acquire(blocking=False):
             try:
                 self._release_finished()
             finally:
-                self._books.release()
+                self._state_lock.release()
 
     def close(self) -> None:
         """End all generations, and let go of the cache and the weights once no step is running."""
-        with self._books:
+        with self._state_lock:
             self._closed = True
             self._release_finished()
 
@@ -235,7 +236,7 @@ class Generator:
             except EngineError as error:
                 new[generation], generation.finished = error, True
             else:
-                with self._books:
+                with self._state_lock:
                     self._decoder.commit(piece)
         return new
 

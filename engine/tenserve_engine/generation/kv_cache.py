@@ -7,6 +7,7 @@ walking down. Only full pages are shared; a page that matches in part is copied.
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 import numpy as np
 
@@ -25,10 +26,12 @@ _CACHE_LINE = 16
 
 @dataclass(eq=False)
 class _Page:
+    """A row of the pool, as a node in the tree of prefixes."""
+
     index: int
     parent: "_Page | None"
     tokens: list[int] = field(default_factory=list)
-    """Those whose keys and values have been committed."""
+    """The tokens whose keys and values have been committed."""
     children: list["_Page"] = field(default_factory=list)
     users: int = 1
 
@@ -64,7 +67,7 @@ class KVCache:
         self._untouched = iter(range(pages))
         self._free: list[int] = []
         self._idle: dict[_Page, None] = {}
-        """Oldest first, which puts every page before its parent."""
+        """The pages that no lease holds, oldest first, which puts each before its parent."""
 
     @property
     def use(self) -> CacheUse:
@@ -86,8 +89,8 @@ class KVCache:
         parent = self._root
         while parent.children and lease.length < len(tokens):
             wanted = tokens[lease.length : lease.length + PAGE_TOKENS]
-            page = max(parent.children, key=lambda child: _shared(child.tokens, wanted))
-            count = _shared(page.tokens, wanted)
+            counts = {p: _common_prefix_length(p.tokens, wanted) for p in parent.children}
+            page, count = max(counts.items(), key=itemgetter(1))
             if count < PAGE_TOKENS:
                 if count:
                     self._copy(lease, page, count)
@@ -177,13 +180,12 @@ class KVCache:
 
 
 def _aligned_zeros(count: int) -> Array:
-    """It starts on a cache line, and a vector may be read from anywhere in it."""
+    """Zeros that start on a cache line, with room after them for a vector load to overrun."""
     block = np.zeros(count + 2 * _CACHE_LINE, np.float32)
     start = -(block.ctypes.data // block.itemsize) % _CACHE_LINE
     return block[start : start + count]
 
 
-def _shared(a: Sequence[int], b: Sequence[int]) -> int:
-    """The length of the common prefix."""
+def _common_prefix_length(a: Sequence[int], b: Sequence[int]) -> int:
     pairs = enumerate(zip(a, b, strict=False))
     return next((index for index, (x, y) in pairs if x != y), min(len(a), len(b)))

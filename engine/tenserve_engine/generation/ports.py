@@ -75,8 +75,8 @@ class Ports:
         )
 
 
-def counted(counter: Value, past: int, new: int) -> Array:
-    """What to feed one of `Ports.counters`."""
+def counter_value(counter: Value, past: int, new: int) -> Array:
+    """What to feed one of `Ports.counters`, given the lengths of the past and the new tokens."""
     elements = _COUNTERS[counter.name](past, new).astype(counter.dtype)
     return elements.reshape((1,) * ((counter.rank or 0) - elements.ndim) + elements.shape)
 

@@ -10,8 +10,8 @@ from tenserve_engine.errors import EngineError
 from tenserve_engine.generation.options import GenerateOptions, Token
 from tenserve_engine.ir import Array
 
-# Any colder is greedy in effect, and its inverse could overflow.
-_COLDEST = 1e-6
+# A lower temperature is greedy in effect, and its inverse could overflow.
+_LOWEST_TEMPERATURE = 1e-6
 _BLOCK = 256
 
 
@@ -33,7 +33,7 @@ class Sampler:
         token = int(logits.argmax())
         if not math.isfinite(logits[token]):
             raise EngineError(f"no token can be chosen, since the best logit is {logits[token]}")
-        if self._options.temperature >= _COLDEST:
+        if self._options.temperature >= _LOWEST_TEMPERATURE:
             token = self._sample(logits, logits[token])
         self._counts[token] += 1
         if self._seen is not None:

@@ -8,7 +8,7 @@ import numpy as np
 from tenserve_engine.errors import EngineError, InputError, LoadError
 from tenserve_engine.generation.decoder import Piece, cache_too_small
 from tenserve_engine.generation.options import CacheUse
-from tenserve_engine.generation.ports import Ports, counted
+from tenserve_engine.generation.ports import Ports, counter_value
 from tenserve_engine.ir import Array, Node, Value
 from tenserve_engine.packer import run_many
 from tenserve_engine.runner import Runner
@@ -100,7 +100,9 @@ class SerialDecoder:
         arrays = state.arrays or {past.name: self._empty(past, state) for past in ports.presents}
         rows, size = [], 1 if self._takes_one_token else len(tokens)
         for first in range(0, len(tokens), size):
-            inputs = {value.name: counted(value, start + first, size) for value in ports.counters}
+            inputs = {
+                value.name: counter_value(value, start + first, size) for value in ports.counters
+            }
             inputs[ports.tokens.name] = np.array([tokens[first : first + size]], ports.tokens.dtype)
             (outputs,) = run_many(self._runner, [inputs | arrays], self._wanted, options)
             arrays = {past.name: outputs[present.name] for past, present in ports.presents.items()}

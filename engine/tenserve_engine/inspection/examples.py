@@ -62,6 +62,8 @@ def _check_dims(specs: Sequence[ValueSpec], dims: Mapping[str, int]) -> None:
 
 
 class _Examples:
+    """Makes one model's example inputs, with sizes that agree among them."""
+
     def __init__(
         self, catalog: Catalog, specs: Sequence[ValueSpec], dims: Mapping[str, int]
     ) -> None:

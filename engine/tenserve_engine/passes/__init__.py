@@ -26,7 +26,7 @@ from tenserve_engine.passes import (
 from tenserve_engine.passes.folding import Folding
 from tenserve_engine.passes.patterns import kind_of
 from tenserve_engine.passes.rewriter import Editor, Rule, settle_captures
-from tenserve_engine.passes.simplify import Sharing, simplifications
+from tenserve_engine.passes.simplify import CommonSubexpressions, simplifications
 from tenserve_engine.storage.cache import Cache
 
 
@@ -34,8 +34,7 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     """Rewrite the graph in place, leaving every value with its inferred type."""
     keep_narrow(graph, operators, cache)
     folding = Folding()
-    simplifier = partial(simplifications, operators=operators, folding=folding)
-    simplify = partial(_sweep, graph, operators, simplifier, infers=True)
+    simplify = partial(_simplify, graph, operators, folding)
     if quantized.has_groups(graph) and not operators.replaces_built_ins:
         folding.keeps_quantized_weights = True
         simplify()
@@ -45,17 +44,14 @@ def optimize(graph: Graph, operators: Registry, cache: Cache) -> None:
     # The other rules read and write standard operators, and must be able to trust them.
     if operators.replaces_built_ins:
         return
-    # Each of these leaves work for the simplifier, and most graphs need neither.
-    if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
-        _apply(precision.RULES, graph, operators)
-        simplify()
+    _widen_float16(graph, operators, folding)
     if _apply([*vendor.RULES, *standard_attention.RULES], graph, operators):
         simplify()
     # Large patterns come first, before smaller ones take their parts.
     _apply([*normalization.RULES, *activations.RULES, *attention.RULES], graph, operators)
     # Each layer's attention has just been given a mask of its own, and most are the same.
     if any(kind_of(node) == (FUSED, "Attention") for node in graph.all_nodes()):
-        _sweep(graph, operators, lambda _: [Rule(None, Sharing())])
+        _sweep(graph, operators, lambda _: [Rule(None, CommonSubexpressions())])
     _apply([*bags.RULES, *classifiers.RULES], graph, operators)
     _apply([*products.RULES, *quantized.product_rules(cache)], graph, operators)
     _apply(formulas.RULES, graph, operators)
@@ -71,11 +67,9 @@ def keep_narrow(graph: Graph, operators: Registry, cache: Cache) -> None:
 
 def canonicalize(graph: Graph, operators: Registry) -> None:
     """Only simplify, and move float16 arithmetic to float32, so that a caller's rules can match."""
-    simplifier = partial(simplifications, operators=operators, folding=Folding())
-    _sweep(graph, operators, simplifier, infers=True)
-    if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
-        _apply(precision.RULES, graph, operators)
-        _sweep(graph, operators, simplifier, infers=True)
+    folding = Folding()
+    _simplify(graph, operators, folding)
+    _widen_float16(graph, operators, folding)
 
 
 def apply_rules(rules: Sequence[Rule], graph: Graph, operators: Registry) -> None:
@@ -85,13 +79,24 @@ def apply_rules(rules: Sequence[Rule], graph: Graph, operators: Registry) -> Non
 
 
 def lower(graph: Graph, operators: Registry) -> None:
-    """Change only the names of the products that kernels take, in a graph with inferred types."""
+    """Give products the fused forms that kernels take. The graph must have inferred types."""
     if not operators.replaces_built_ins:
         _apply(products.LOWERING, graph, operators)
 
 
+def _simplify(graph: Graph, operators: Registry, folding: Folding) -> None:
+    rules_for = partial(simplifications, operators=operators, folding=folding)
+    _sweep(graph, operators, rules_for, infers=True)
+
+
+def _widen_float16(graph: Graph, operators: Registry, folding: Folding) -> None:
+    if any(node.outputs[0].dtype == np.float16 for node in graph.all_nodes()):
+        _apply(precision.RULES, graph, operators)
+        _simplify(graph, operators, folding)
+
+
 def _apply(rules: Sequence[Rule], graph: Graph, operators: Registry) -> bool:
-    """Says whether the graph had any operator that the rules are about."""
+    """Sweep the graph if it has any operator that the rules are about, and say whether it had."""
     present = set(map(kind_of, graph.all_nodes()))
     applies = any(rule.kinds is None or rule.kinds & present for rule in rules)
     if applies:

@@ -13,6 +13,8 @@ _MAX_DEPTH = 5
 
 
 class _Product(NamedTuple):
+    """A constant coefficient times some values."""
+
     coefficient: float
     factors: list[Value]
 

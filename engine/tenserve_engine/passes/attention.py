@@ -35,6 +35,8 @@ class _Masking(NamedTuple):
 
 
 class _Scores(NamedTuple):
+    """Attention scores, as a scaled product and the masks that are then applied to it."""
+
     query: Value
     keys: Value
     scale: float

@@ -1,4 +1,4 @@
-"""torch writes an EmbeddingBag as a Loop with one iteration for each bag."""
+"""Finds EmbeddingBag, which torch exports as a Loop with one iteration for each bag."""
 
 from tenserve_engine.decline import Decline
 from tenserve_engine.ir import Value

@@ -119,7 +119,7 @@ def _merged(edit: Editor, inner: Node, outer: Node) -> Value | None:
 
 
 def _is_smaller(part: Value, whole: Value) -> bool:
-    """Inside the larger formula it would be computed again for each element that it meets."""
+    """Whether `part` is broadcast in `whole`, where merging would compute it many times over."""
     pairs = zip_longest(reversed(part.shape or ()), reversed(whole.shape or ()), fillvalue=1)
     return part.shape is not None and any(a == 1 != b for a, b in pairs)
 

@@ -43,7 +43,7 @@ class _Quantized(NamedTuple):
 
 
 def rules(graph: Graph, cache: Cache) -> list[Rule]:
-    """Those that may apply to this graph."""
+    """The rules that may apply to this graph."""
     nodes = list(graph.all_nodes())
     widening = (node for node in nodes if kind_of(node) in (_CAST, *DEQUANTIZE))
     if all(_matrix_behind(node.input(0)) is None for node in widening):
@@ -131,10 +131,10 @@ def _product_in_blocks(edit: Editor, cache: Cache) -> Replacement:
     found = _quantized_behind(edit, weight)
     if found is None:
         return None
-    levels, scale, zero_point, (columns_a_scale, depth_a_scale) = found.transposed
+    levels, scale, zero_point, (columns_per_scale, depth_per_scale) = found.transposed
     (columns, depth), bits = levels.shape, _BITS[levels.dtype.name]
-    block_size = _BLOCK_SIZE if depth_a_scale >= depth else depth_a_scale
-    if columns_a_scale not in (1, columns) or block_size < 16 or block_size.bit_count() > 1:
+    block_size = _BLOCK_SIZE if depth_per_scale >= depth else depth_per_scale
+    if columns_per_scale not in (1, columns) or block_size < 16 or block_size.bit_count() > 1:
         return None
     blocks = columns, ceil_divide(depth, block_size)
     offset = 0 if levels.dtype.name.startswith("u") else 2 ** (bits - 1)

@@ -145,7 +145,7 @@ def _group_norm(x: Pattern, scale: Pattern, bias: Pattern) -> Pattern:
 def spelled_group_norm(
     edit: Editor, x: Value, scale: Value, bias: Value, grouped: Value
 ) -> Replacement:
-    """The reshapes around it would force channels-last memory to be copied there and back."""
+    """GroupNorm as InstanceNorm between reshapes, which would copy channels-last memory twice."""
     if not x.shape or x.shape != edit.result.shape or not is_float32(x, scale, bias):
         return Decline(
             "a group norm needs float32, and its result reshaped back to the input's shape"

@@ -75,6 +75,8 @@ def kind_of(node: Node) -> Kind:
 
 
 class _Domain:
+    """Makes patterns for the operators of one domain, by attribute: `ops.Add(x, y)`."""
+
     def __init__(self, domain: str) -> None:
         self._domain = domain
 

@@ -151,7 +151,7 @@ def absorb_scale(edit: Editor, product: Value, constant: Value) -> Replacement:
 
 @rule(lambda residual: ops.Add(any_product(), residual))
 def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacement:
-    """The operator is right even if the residual turns out to broadcast; it is only slower."""
+    """Add a residual inside the product. One that turns out to broadcast is only slower."""
     position, ours, theirs = _open_bias(edit, product), product.shape, residual.shape
     if position is None or not ours or not may_equal(ours, theirs or ()) or residual is product:
         return None
@@ -162,7 +162,7 @@ def absorb_residual(edit: Editor, product: Value, residual: Value) -> Replacemen
 
 @rule(lambda x: ops.Reshape(fused.Linear(ops.Reshape(x).named("rows")).named("product")))
 def skip_flattening(edit: Editor, x: Value, rows: Value, product: Value) -> Replacement:
-    """Gemm wants a matrix, but Linear takes any rank."""
+    """Drop the reshapes to and from a matrix that Gemm needed, since Linear takes any rank."""
     result = edit.result.shape
     if not x.shape or not rows.shape or not product.shape or not _open_bias(edit, product):
         return None

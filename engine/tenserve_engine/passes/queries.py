@@ -34,7 +34,7 @@ def number(value: Value | None, beside: Value | None = None) -> float | None:
 
 
 def listed(value: Value | None) -> list[int] | None:
-    """A constant's elements. None if it is no constant, and nothing if it is left out."""
+    """A constant's elements: None if it is no constant, and an empty list if it is left out."""
     if value is None:
         return []
     return None if value.constant is None else list(value.constant.ravel().tolist())

@@ -28,6 +28,8 @@ that is simply not what it looks for.
 
 @dataclass(frozen=True)
 class Rule:
+    """A rewrite: `apply` gives the replacement for the editor's root node."""
+
     kinds: frozenset[Kind] | None
     """The operators that it applies to; None for all."""
     apply: Callable[[Editor], Replacement]
@@ -87,12 +89,12 @@ class Editor:
         return value.producer is None or value.producer in self._live
 
     def attributes(self, value: Value) -> dict[str, Any]:
-        """Those of the node that produces `value`, with defaults."""
+        """The attributes of the node that produces `value`, with defaults."""
         node = producer_of(value)
         return self.operators[node].defaults | node.attributes
 
     def axes(self, value: Value) -> list[int] | None:
-        """Those that its producer names, in an attribute or an input; None if they may vary."""
+        """The axes that its producer names, in an attribute or an input; None if they may vary."""
         return list(self.attributes(value).get("axes", ())) or listed(input_of(value, 1))
 
     def match(self, pattern: Pattern, value: Value) -> Iterator[dict[str, Value]]:
@@ -154,7 +156,10 @@ class Editor:
         return attempt(partial(function, self, **values), self.root, self.operators)
 
     def sweep(self, rules: Sequence[Rule], *, infers: bool = False) -> None:
-        """With `infers`, types follow the changes; without, replacements inherit them."""
+        """Offer each node to the rules.
+
+        With `infers`, types are inferred again on the way; without, replacements inherit them.
+        """
         pending, kept = deque(self.graph.nodes), []
         by_kind: dict[Kind, list[Rule]] = {}
         while pending:
@@ -216,7 +221,7 @@ class Editor:
         return True
 
     def _inherit(self, removed: list[Node]) -> None:
-        """Let the last new node answer for all that it replaced, but for shape arithmetic."""
+        """Give the last new node the origins of the removed ones, except of shape arithmetic."""
         moved = {node.origins for node in self._added} - {self.root.origins}
         work = [n for n in reversed(removed) if n is self.root or n.outputs[0].elements is None]
         work = [n for n in work if n.origins not in moved or n.origins == self._added[-1].origins]

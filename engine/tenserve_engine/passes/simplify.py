@@ -51,7 +51,9 @@ class ShapeArithmetic:
                     self._places.setdefault(symbol, (value, axis))
 
 
-class Sharing:
+class CommonSubexpressions:
+    """A rule that replaces a node by an equal, earlier one."""
+
     def __init__(self) -> None:
         self._seen: dict[Hashable, Node] = {}
 
@@ -158,5 +160,5 @@ def simplifications(graph: Graph, operators: Registry, folding: Folding) -> list
         Rule(None, folding),
         Rule(None, ShapeArithmetic(graph.inputs + graph.captures)),
         *([] if operators.replaces_built_ins else _IDENTITIES),
-        Rule(None, Sharing()),
+        Rule(None, CommonSubexpressions()),
     ]

@@ -68,10 +68,10 @@ def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Rep
     if mask and not _may_mask(mask, q.shape[:3]):
         return Decline("fused attention needs a bool or float32 mask that fits the scores")
 
-    bias = sighted = None
+    bias = sees_any_key = None
     if mask:
         count = edit.add("Shape", k, start=2, end=3)
-        bias, sighted = edit.add_node("MaskBias", FUSED, 1, [mask, count], {}, 2)
+        bias, sees_any_key = edit.add_node("MaskBias", FUSED, 1, [mask, count], {}, 2)
     y = edit.fuse(
         "Attention",
         *(q, edit.add("Transpose", k, perm=(0, 1, 3, 2)), v, bias),
@@ -79,8 +79,8 @@ def lower_attention(edit: Editor, query: Value, key: Value, value: Value) -> Rep
         causal=causal,
         group=heads // shared,
     )
-    if sighted:
-        y = edit.add("Mul", y, sighted)
+    if sees_any_key:
+        y = edit.add("Mul", y, sees_any_key)
     if query.rank == 4:
         return y
     width = heads * v.shape[3]

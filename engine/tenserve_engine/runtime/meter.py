@@ -47,7 +47,7 @@ class Meter:
 
 
 def _bytes_held(values: Iterable[Any]) -> int:
-    """Each buffer counts once. Inputs and weights, which are read-only, are not the run's."""
+    """The bytes in the values' buffers, each once, without read-only inputs and weights."""
     buffers: dict[int, int] = {}
     for value in values:
         for x in value if isinstance(value, list) else [value]:

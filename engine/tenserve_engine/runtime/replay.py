@@ -26,6 +26,8 @@ _MOST_KEY_ELEMENTS = 64
 
 
 class _NoTape(enum.Enum):
+    """Why a set of layouts has no tape."""
+
     YET = "The layouts have been seen; they are recorded if they come again."
     EVER = "With these layouts a step reads elements."
 
@@ -49,7 +51,7 @@ def segments_of(steps: Sequence[Step], block: Block) -> Iterator[Segment]:
 
 
 def _does_work(step: Step) -> bool:
-    """Planning even one launch takes longer than replaying it, but making a view does not."""
+    """Whether the step may launch a kernel, which is slower to plan than to replay."""
     return bool(step.bodies) or step.kernel not in (None, VIEW)
 
 

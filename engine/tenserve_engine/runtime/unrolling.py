@@ -85,7 +85,7 @@ class _Writer:
         yield from self._release(step.spent)
 
     def _store(self, call: str, targets: Sequence[int]) -> Iterator[str]:
-        """Only an unusual result goes through `as_outputs`."""
+        """Lines that store a call's results. Only an unusual one goes through `as_outputs`."""
         names, count = self.values(targets), len(targets)
         if count == 1:
             yield f"{names} = {call}"

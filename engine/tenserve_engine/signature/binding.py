@@ -19,7 +19,7 @@ class Binding:
     given: dict[Value, ValueSpec]
     wanted: tuple[Value, ...]
     reordered: tuple[str, ...]
-    """The outputs in the caller's order, if that is another."""
+    """The outputs' names in the caller's order, if that is not the order of `wanted`."""
 
 
 def bind_names(names: Names, inputs: tuple[str, ...], outputs: tuple[str, ...]) -> Binding:

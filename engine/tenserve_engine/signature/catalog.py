@@ -20,7 +20,7 @@ class Scope:
 
 
 class Catalog:
-    """Each part is worked out when first asked for, so a model that only runs pays for none."""
+    """The ids, scopes, readers and types of a graph's entries, each worked out on first use."""
 
     def __init__(self, graph: Graph, operators: Registry) -> None:
         self.graph = graph

@@ -40,7 +40,7 @@ class Names:
         return namesakes[0] if len(namesakes) == 1 else None
 
     def spec(self, value: Value) -> ValueSpec:
-        """The file's word for an input or output, unless analysis disproves it; else analysis."""
+        """The declared type of an input or output, unless disproved; the inferred one of others."""
         declared = declared_spec(self._source, value)
         if value.producer is None:
             return declared

@@ -13,6 +13,8 @@ from tenserve_engine.ir.sizes import Ints
 
 
 class SharedDim(NamedTuple):
+    """An open dimension that several inputs have."""
+
     name: str
     axes: tuple[tuple[int, int], ...]
     """Where it occurs: the position of an input, and one of its axes."""
@@ -26,7 +28,10 @@ class SharedDim(NamedTuple):
 
 
 def shared_dims(inputs: Sequence[Value]) -> tuple[SharedDim, ...]:
-    """A name that one input repeats, as in `[?, 3, ?, ?]`, only means that the size is open."""
+    """The dimensions that several inputs name alike.
+
+    A name that one input repeats, as in `[?, 3, ?, ?]`, only means that the size is open.
+    """
     places = defaultdict(list)
     for position, value in enumerate(inputs):
         shape = value.shape or ()
@@ -37,7 +42,7 @@ def shared_dims(inputs: Sequence[Value]) -> tuple[SharedDim, ...]:
 
 
 def likely_shared_dims(inputs: Sequence[Value]) -> tuple[SharedDim, ...]:
-    """Where no name is shared, as some converters leave it: open sizes on the same axis."""
+    """`shared_dims` or, if the converter shared no name, the open sizes on the same axis."""
     if shared := shared_dims(inputs):
         return shared
     places = defaultdict(list)

@@ -28,7 +28,7 @@ _LARGEST_COPY = 2**20
 
 
 class Cache:
-    """Safe to use from many threads and processes. Making one touches no disk."""
+    """A model's handle on the cache, safe in many threads and processes. Making one is free."""
 
     def __init__(self, folder: str | os.PathLike[str] | None = None) -> None:
         chosen = folder or os.environ.get("TENSERVE_CACHE_DIR") or _default_folder()
@@ -101,7 +101,7 @@ def _name(kind: str, *key: object) -> str:
 
 @cache
 def _engine_hash() -> str:
-    """Stands in for a version number, which an edit to a checkout would not change."""
+    """A hash of the engine's source. Unlike a version number, any edit changes it."""
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
@@ -109,7 +109,7 @@ def _engine_hash() -> str:
 
 
 def _fingerprint(array: Array, store: Store) -> tuple[object, ...]:
-    """Equal only for equal arrays. It is a cryptographic hash because anyone may write a model."""
+    """A key that only equal arrays share. It is cryptographic, since anyone may write a model."""
     if array.dtype.hasobject:
         return array.shape, array.ravel().tolist()
     form = str(array.dtype), array.shape

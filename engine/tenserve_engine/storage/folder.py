@@ -162,7 +162,7 @@ def _is_volume_group(group: int, folder: os.stat_result) -> bool:
 
 
 def _is_abandoned(path: Path, status: os.stat_result) -> bool:
-    """A writer locks its file before the first byte, and the lock ends with the writer."""
+    """Whether an unfinished file has no writer. One holds a lock from before its first byte."""
     if status.st_size == 0:
         return time.time() - status.st_mtime > _SECONDS_TO_LOCK
     try:

@@ -64,7 +64,7 @@ class Store:
 
 @lru_cache(maxsize=64)
 def store_at(root: Path, max_bytes: int) -> Store:
-    """One for all the models of a process, so that they share mappings and warn once."""
+    """The process's one store for a folder, so that its models share mappings and warn once."""
     return Store(root, max_bytes)
 
 

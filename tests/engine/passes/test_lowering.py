@@ -34,7 +34,7 @@ def test_standard_attention(inputs, attributes, lowered):
     for mode in "optimized", "compiled":
         model = load(case.model, **MODES[mode])
         assert_same(model.run(case.feeds), expected, label=mode)
-        nodes = model._runner.planned_nodes()
+        nodes = [step.node for step in model._runner.planned_steps()]
         assert any((n.domain, n.op_type) == ("tenserve", "Attention") for n in nodes) == lowered
 
 

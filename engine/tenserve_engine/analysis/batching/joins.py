@@ -56,5 +56,5 @@ def _same_elements(a: Fact, b: Fact) -> bool:
 
 
 def _same(a: object, b: object) -> bool:
-    """numpy takes None for float64 when it compares element types."""
+    """Whether both are known and equal. `==` alone would take None for float64."""
     return a is not None and b is not None and a == b

@@ -97,9 +97,10 @@ def _gathered_by_tuple(step: Transfer, numbers: RowNumbers) -> Rows | None:
 
 
 def _gathered_by_offset(step: Transfer, numbers: RowNumbers) -> Rows | None:
-    """An offset past the end of a row would read the next one, but the last row has none.
+    """The role of a Gather from flattened rows, at `row * stride + offset`.
 
-    So the merged run fails in that case, as each request does alone.
+    An offset past the end of a row would read the next one, but the last row has none. So the
+    merged run fails in that case, as each request does alone.
     """
     site = step.site
     axis = normalize_axis(site["axis"], site.rank(0))

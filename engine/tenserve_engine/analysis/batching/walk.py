@@ -56,6 +56,8 @@ class _DeadEnd(Refusal):
 
 
 class Walk:
+    """Gives each value its role, in graph order, forking where branches differ."""
+
     def __init__(self, operators: Registry, batch: Batch, budget: Budget) -> None:
         self._operators, self._batch, self._budget = operators, batch, budget
         self._roles: dict[Value, Role] = {}
@@ -175,7 +177,7 @@ class Walk:
         return [SHARED] * len(node.outputs)
 
     def _name_unknown_integers(self, node: Node) -> None:
-        """So that a shape made of the batch size and, say, a scaled height stays readable."""
+        """Give unknown integers symbols, so that a shape of them and the batch size is readable."""
         for value in node.operands:
             if value.dtype is None or not dtypes.is_integer(value.dtype) or value.shape is None:
                 continue
@@ -220,7 +222,7 @@ def _refuse_mixed(roles: Iterable[Role]) -> None:
 
 
 def _check_can_run(step: Transfer) -> None:
-    """Scripted exports hold branches for ranks that their own operators then refuse."""
+    """End a path whose node must fail, as scripted exports' branches for other ranks do."""
     if step.operator.shape is None:
         return
     try:

@@ -16,7 +16,7 @@ from tenserve_engine import passes
 from tenserve_engine.analysis.batching import prove_batching
 from tenserve_engine.analysis.shapes import infer_shapes
 from tenserve_engine.generation.decoder import cache_too_small
-from tenserve_engine.generation.ports import KEPT_LOGITS, USES_CACHE, Ports, counted
+from tenserve_engine.generation.ports import KEPT_LOGITS, USES_CACHE, Ports, counter_value
 from tenserve_engine.generation.rewrite.attention import CacheInputs, CacheRules
 from tenserve_engine.generation.rewrite.lengths import Feed, Lengths, Unrecognised
 from tenserve_engine.generation.rewrite.positions import (
@@ -178,11 +178,11 @@ def _for_one_sequence(source: Graph, ports: Ports, has_past: bool) -> _OneSequen
     feeds: dict[Value, Feed] = {}
     for value in *counters, position_ids:
         if value.name in (USES_CACHE, *KEPT_LOGITS):
-            fixed = Value.of(counted(value, int(has_past), 1))
+            fixed = Value.of(counter_value(value, int(has_past), 1))
             value.type, value.constant = fixed.type, fixed.constant
             continue
         value.type = TensorType(value.dtype, _counter_shape(value, past, count))
-        feeds[value] = partial(counted, value)
+        feeds[value] = partial(counter_value, value)
     graph.inputs = [extent, *feeds, tokens, *pasts]
     return _OneSequence(graph, tokens, pasts, position_ids, extent, feeds)
 
@@ -190,7 +190,7 @@ def _for_one_sequence(source: Graph, ports: Ports, has_past: bool) -> _OneSequen
 def _counter_shape(counter: Value, past: Dim, count: Dim) -> Shape:
     """Each size is 1 or a length, and a sample shows which."""
     sizes = {1: 1, 2: count, 5: past + count}
-    return tuple(sizes[size] for size in counted(counter, 3, 2).shape)
+    return tuple(sizes[size] for size in counter_value(counter, 3, 2).shape)
 
 
 def _require_closed(graph: Graph) -> None:

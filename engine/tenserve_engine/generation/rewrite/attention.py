@@ -67,10 +67,10 @@ class CacheRules:
         return [Rule(frozenset([kind]), function) for kind, function in forms.items()]
 
     def _spelled_out(self, edit: Editor) -> Replacement:
-        """Products and a softmax, after the exporter's own `Concat` of past and new."""
+        """Attention that was fused from products and a softmax, over a `Concat` of past and new."""
         query, keys, values, *masks = edit.root.operands
         attributes = edit.attributes(edit.result)
-        _insist(edit, query.rank == keys.rank == values.rank == 4, "has no axis for its heads")
+        _require(edit, query.rank == keys.rank == values.rank == 4, "has no axis for its heads")
         node = keys.producer
         if node and node.op_type == "Transpose" and node.attributes.get("perm") == _TRANSPOSED:
             keys = node.operands[0]
@@ -80,7 +80,7 @@ class CacheRules:
         return self._attend(edit, heads, attributes["scale"], masks, causal=attributes["causal"])
 
     def _capped(self, edit: Editor) -> Replacement:
-        """The same with a `tanh` that caps the scores, which ordinary fusion leaves alone."""
+        """Spelled-out attention whose scores a `tanh` caps, which ordinary fusion leaves alone."""
         for found in edit.match(_CAPPED, edit.result):
             if attended := self._capped_match(edit, found):
                 return attended
@@ -101,22 +101,22 @@ class CacheRules:
     def _standard(self, edit: Editor) -> Replacement:
         attributes, node = edit.attributes(edit.result), edit.root
         is_plain = len(node.inputs) <= 6 and attributes["scale"] != 0
-        _insist(edit, is_plain and attributes["right_window_size"] <= 0, "is not plain attention")
+        _require(edit, is_plain and attributes["right_window_size"] <= 0, "is not plain attention")
         operands = node.operands[:3]
         if operands[0].rank == 3:
             counts = attributes["q_num_heads"], *[attributes["kv_num_heads"]] * 2
             operands = [_split(edit, x, count) for x, count in zip(operands, counts, strict=True)]
         query, key, value = operands
         if node.input(4):
-            self._continue(edit, node.inputs[4:6])
+            self._require_own_past(edit, node.inputs[4:6])
         else:
             key, value = self._new_part(edit, key), self._new_part(edit, value)
         causal = bool(attributes["is_causal"]) or attributes["right_window_size"] == 0
         window = attributes["left_window_size"] + 1
         # Without its own past, the operator aligns its first query with the first key.
         is_aligned = node.input(4) or key is operands[1]
-        _insist(edit, is_aligned or not causal, "hides its past from itself")
-        _insist(edit, causal or not window, "has a window but is not causal")
+        _require(edit, is_aligned or not causal, "hides its past from itself")
+        _require(edit, causal or not window, "has a window but is not causal")
         attended = self._attend(
             edit,
             Heads(query, key, value),
@@ -133,26 +133,28 @@ class CacheRules:
         query, key, value, *_ = node.inputs
         last_index, total, cos, sin, ids, bias, sinks = map(node.input, range(5, 12))
         assert query and last_index and total
-        _insist(edit, node.input(16) is None, "takes padded queries")
-        self._continue(edit, node.inputs[3:5])
-        self._require(edit, last_index, _last_index, "seqlens_k")
-        self._require(edit, total, _total, "total_sequence_length")
+        _require(edit, node.input(16) is None, "takes padded queries")
+        self._require_own_past(edit, node.inputs[3:5])
+        self._require_lengths(edit, last_index, _last_index, "a seqlens_k")
+        self._require_lengths(edit, total, _total, "a total_sequence_length")
         counts = attributes["num_heads"], *[attributes["kv_num_heads"]] * 2
         if key and value:
             parts = [_split(edit, x, n) for x, n in zip((query, key, value), counts, strict=True)]
         else:
             packed = _split(edit, query, sum(counts))
-            parts = _thirds(edit, packed, counts, axis=1)
+            parts = _split_qkv(edit, packed, counts, axis=1)
         for index, name in enumerate(("q_norm_epsilon", "k_norm_epsilon")):
             if weight := node.input(14 + index):
                 epsilon = attributes[name] or attributes["qk_norm_epsilon"]
-                weight = _wide(edit, weight)
+                weight = _as_float32(edit, weight)
                 parts[index] = edit.add("RMSNormalization", parts[index], weight, epsilon=epsilon)
         if attributes["do_rotary"]:
             assert cos and sin
             if ids:
-                self._require(edit, ids, _positions, "position_ids")
-            angles = [_wide(edit, edit.add("Gather", x, self._position_ids)) for x in (cos, sin)]
+                self._require_lengths(edit, ids, _positions, "a position_ids input")
+            angles = [
+                _as_float32(edit, edit.add("Gather", x, self._position_ids)) for x in (cos, sin)
+            ]
             settings = {
                 "interleaved": attributes["rotary_interleaved"],
                 "rotary_embedding_dim": 2 * _size(edit, cos, 1),
@@ -176,19 +178,19 @@ class CacheRules:
         node = edit.root
         bias, padding, added, _, _, past_length, beams = map(node.input, range(3, 10))
         operands = [value for value in node.inputs[:3] if value and value.rank == 3]
-        _insist(edit, len(operands) == 3 and not beams, "takes packed heads or beams")
+        _require(edit, len(operands) == 3 and not beams, "takes packed heads or beams")
         if self._presents and not node.input(6):
-            _insist(edit, not bias and not past_length, "ignores the past")
+            _require(edit, not bias and not past_length, "ignores the past")
             query = _split(edit, operands[0], edit.attributes(edit.result)["num_heads"])
             key, value = (self._new_part(edit, _own_heads(edit, x, query)) for x in operands[1:])
             # Without its own past, the operator aligns its first query with the first key.
-            _insist(edit, not edit.attributes(edit.result)["unidirectional"], "hides its past")
+            _require(edit, not edit.attributes(edit.result)["unidirectional"], "hides its past")
             return self._padded(edit, Heads(query, key, value), padding, added)
-        self._continue(edit, node.inputs[6:8])
+        self._require_own_past(edit, node.inputs[6:8])
         if past_length:
-            self._require(edit, past_length, _past, "past_sequence_length")
+            self._require_lengths(edit, past_length, _past, "a past_sequence_length")
         if bias:
-            biases = _thirds(edit, bias, [_size(edit, x, 2) for x in operands], axis=0)
+            biases = _split_qkv(edit, bias, [_size(edit, x, 2) for x in operands], axis=0)
             operands = [edit.add("Add", *pair) for pair in zip(operands, biases, strict=True)]
         return self._padded(edit, _in_heads(edit, operands), padding, added)
 
@@ -196,37 +198,43 @@ class CacheRules:
         node = edit.root
         x, weight = node.operands[:2]
         bias, padding, past, added = map(node.input, range(2, 6))
-        self._continue(edit, [past])
+        self._require_own_past(edit, [past])
         projected = edit.add("MatMul", x, weight)
         if bias:
             projected = edit.add("Add", projected, bias)
         widths = edit.attributes(edit.result)["qkv_hidden_sizes"]
-        operands = _thirds(edit, projected, widths or [_size(edit, projected, 2) // 3] * 3, axis=2)
+        operands = _split_qkv(
+            edit, projected, widths or [_size(edit, projected, 2) // 3] * 3, axis=2
+        )
         return self._padded(edit, _in_heads(edit, operands), padding, added)
 
     def _padded(
         self, edit: Editor, heads: Heads, padding: Value | None, added: Value | None
     ) -> Value:
-        """What ONNX Runtime's two operators with a padding mask share."""
+        """The common end of ONNX Runtime's Attention and MultiHeadAttention."""
         attributes = edit.attributes(edit.result)
         if padding:
             expected = _total if padding.rank == 1 else _ones
-            self._require(edit, padding, expected, "the padding mask")
+            self._require_lengths(edit, padding, expected, "a padding mask")
         causal = bool(attributes["unidirectional"])
         attended = self._attend(edit, heads, attributes["scale"], [added], causal=causal)
         return _as_result(edit, attended)
 
-    def _require(self, edit: Editor, value: Value, expected: Expectation, name: str) -> None:
-        _insist(edit, self._holds(value, expected), f"gets {name} of no unpadded sequence")
+    def _require_lengths(
+        self, edit: Editor, value: Value, expected: Expectation, name: str
+    ) -> None:
+        _require(
+            edit, self._holds(value, expected), f"gets {name} that does not follow from the lengths"
+        )
 
-    def _continue(self, edit: Editor, pasts: Sequence[Value | None]) -> None:
+    def _require_own_past(self, edit: Editor, pasts: Sequence[Value | None]) -> None:
         """Check that the node's pasts are what it gave the last time."""
         if not any(pasts):
-            _insist(edit, not self._presents, "ignores the past")
+            _require(edit, not self._presents, "ignores the past")
             return
         given = [self._presents.get(_unconverted(past)) for past in pasts if past]
         is_fed_back = given == edit.root.outputs[1 : 1 + len(pasts)]
-        _insist(edit, is_fed_back, "reads a past that is not its own")
+        _require(edit, is_fed_back, "reads a past that is not its own")
 
     def _new_part(self, edit: Editor, joined: Value) -> Value:
         """The new tokens' keys or values, out of all that attention reads."""
@@ -235,12 +243,12 @@ class CacheRules:
         joined = _unconverted(joined)
         node = joined.producer
         is_joined = node and node.op_type == "Concat" and len(node.inputs) == 2
-        _insist(edit, is_joined, "does not simply join its past and its new tokens")
+        _require(edit, is_joined, "does not simply join its past and its new tokens")
         assert node is not None
         past, new = node.operands
         is_fed_back = self._presents.get(_unconverted(past)) is joined
         is_appended = node.attributes["axis"] in (2, -2)
-        _insist(edit, is_fed_back and is_appended, "reads a past that is not its own")
+        _require(edit, is_fed_back and is_appended, "reads a past that is not its own")
         return new
 
     def _attend(
@@ -255,7 +263,7 @@ class CacheRules:
         softcap: float = 0.0,
         sinks: Value | None = None,
     ) -> Value:
-        query, key, value = (_wide(edit, x) for x in heads)
+        query, key, value = (_as_float32(edit, x) for x in heads)
         count, depth = _size(edit, query, 1), _size(edit, query, 3)
         shared, value_depth = _size(edit, value, 1), _size(edit, value, 3)
         expected = [
@@ -264,8 +272,8 @@ class CacheRules:
             (1, shared, self._tokens, value_depth),
         ]
         fits = [x.shape for x in (query, key, value)] == expected and count % shared == 0
-        _insist(edit, fits, "does not have a query, a key and a value for each token")
-        _insist(edit, not sinks or sinks.shape == (count,), "does not have a sink for each head")
+        _require(edit, fits, "does not have a query, a key and a value for each token")
+        _require(edit, not sinks or sinks.shape == (count,), "does not have a sink for each head")
         try:
             window = self._window(tuple(filter(None, masks)), causal=causal, window=window)
         except Unrecognised as cause:
@@ -274,7 +282,7 @@ class CacheRules:
         self.page_floats += shared * (depth + value_depth) * PAGE_TOKENS
         return edit.fuse(
             "CachedAttention",
-            *(query, key, value, *self._inputs, sinks and _wide(edit, sinks)),
+            *(query, key, value, *self._inputs, sinks and _as_float32(edit, sinks)),
             offset=offset,
             scale=scale or depth**-0.5,
             window=window,
@@ -294,20 +302,20 @@ _CAPPED = _capped_pattern()
 _MERGED = ops.Reshape(ops.Transpose(Pattern(name="heads")).named("by_token"))
 
 
-def _insist(edit: Editor, condition: object, complaint: str) -> None:
+def _require(edit: Editor, condition: object, complaint: str) -> None:
     if not condition:
         raise Unrecognised(f"{edit.root} {complaint}")
 
 
 def _size(edit: Editor, value: Value, axis: int) -> int:
     size = value.shape[axis] if value.shape else None
-    _insist(edit, isinstance(size, int) and size > 0, "has heads whose size is not fixed")
+    _require(edit, isinstance(size, int) and size > 0, "has heads whose size is not fixed")
     assert isinstance(size, int)
     return size
 
 
 def _split(edit: Editor, x: Value, heads: int) -> Value:
-    return split_heads(edit, _wide(edit, x), heads, _size(edit, x, 2) // heads)
+    return split_heads(edit, _as_float32(edit, x), heads, _size(edit, x, 2) // heads)
 
 
 def _in_heads(edit: Editor, operands: Sequence[Value]) -> Heads:
@@ -320,22 +328,22 @@ def _own_heads(edit: Editor, merged: Value, query: Value) -> Value:
         heads = found["heads"]
         is_merge = edit.attributes(found["by_token"])["perm"] == (0, 2, 1, 3)
         if is_merge and heads.shape and merged.shape and merged.shape[:2] == (1, heads.shape[2]):
-            _insist(edit, _size(edit, heads, 1) == _size(edit, query, 1), "regroups its heads")
+            _require(edit, _size(edit, heads, 1) == _size(edit, query, 1), "regroups its heads")
             return repeated_heads(edit, heads)[0]
     return merged
 
 
-def _thirds(edit: Editor, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
+def _split_qkv(edit: Editor, x: Value, sizes: Sequence[int], axis: int) -> list[Value]:
     return [*edit.add_node("Split", "", NEWEST, [x, integers(*sizes)], {"axis": axis}, 3)]
 
 
-def _wide(edit: Editor, x: Value) -> Value:
-    _insist(edit, x.dtype in (FLOAT16, FLOAT32), f"works in {x.dtype}")
+def _as_float32(edit: Editor, x: Value) -> Value:
+    _require(edit, x.dtype in (FLOAT16, FLOAT32), f"works in {x.dtype}")
     return x if x.dtype == FLOAT32 else edit.add("Cast", x, to=to_code(FLOAT32))
 
 
 def _as_result(edit: Editor, attended: Value) -> Value:
-    """In the layout and type of the node that is being replaced."""
+    """`attended` in the layout and type of the node that is being replaced."""
     if edit.result.rank != 4:
         attended = merge_heads(edit, attended, _size(edit, attended, 1) * _size(edit, attended, 3))
     return edit.fuse("Narrow", attended) if edit.result.dtype == FLOAT16 else attended

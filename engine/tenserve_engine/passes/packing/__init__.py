@@ -52,14 +52,14 @@ def pack(graph: Graph, operators: Registry, weights_of: Callable[[Node], int]) -
 
 
 def _discard(nodes: set[Node]) -> None:
-    """Nodes and values refer to each other, and would hold weights until a collection."""
+    """Break the nodes' reference cycles, which would hold weights until a collection."""
     Graph([], [], list(nodes)).unlink()
     for node in nodes:
         node.inputs = []
 
 
 def _best_extent(weights: dict[Node, int]) -> Extent | None:
-    """The one under which the most weights give values that can be packed."""
+    """The extent under which the most weights give values that can be packed."""
     candidates = dict.fromkeys(Extent.of(node.outputs[0]) for node in weights)
 
     def packed_weights(extent: Extent) -> int:

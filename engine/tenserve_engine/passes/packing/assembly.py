@@ -20,6 +20,8 @@ _FIRST_STAGE = {Runs.SHARED: 0, Runs.BY_SHAPE: 1, Runs.BY_REQUEST: 2, Runs.PACKE
 
 
 class Assembly:
+    """The graph of a packed pass while it is being built."""
+
     def __init__(self, graph: Graph, extent: Extent, tables: Tables) -> None:
         self._graph, self._extent, self._tables = graph, extent, tables
         self._nodes: list[Node] = []
@@ -52,7 +54,7 @@ class Assembly:
         return Graph(inputs, outputs, self._nodes, name=self._graph.name)
 
     def _stages(self, steps: Iterable[Step]) -> list[list[Step]]:
-        """From the third on, stages run by turns for each request and once."""
+        """Shared steps, those on shapes, and then stages by request and packed ones in turn."""
         ready: dict[Value | None, int] = {}
         stages = defaultdict(list)
         for step in steps:
@@ -144,6 +146,6 @@ def _list_of(value: Value) -> Value:
 
 
 def _needed(steps: Sequence[Step], outputs: Sequence[Value]) -> list[Step]:
-    """A packed Reshape no longer reads the shape that was computed for it."""
+    """The steps that the outputs still need: a packed Reshape reads no computed shape."""
     nodes = set(Graph([], [], [step.node for step in steps]).nodes_needed_for(outputs))
     return [step for step in steps if step.node in nodes]

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tenserve_engine.analysis.shapes import RULE_FAILURES, site_of
-from tenserve_engine.ir import Expr, Graph, Node, Shape, TensorType, Value, dims
+from tenserve_engine.ir import Array, Expr, Graph, Node, Shape, TensorType, Value, dims
 from tenserve_engine.ir.dtypes import INT64
 from tenserve_engine.ops import Registry
 from tenserve_engine.ops.batch_rules import in_element_order
 from tenserve_engine.ops.fused.packed import Axes
+from tenserve_engine.ops.fused.quantized import X_SCALE, X_ZERO
 from tenserve_engine.ops.registry import FUSED, NEWEST
 from tenserve_engine.passes.packing.axes import Extent, Mixes, element_order, operand_axes
 from tenserve_engine.passes.patterns import kind_of
 
-_X_ZERO, _X_SCALE = 2, 4
-"""Their positions among the inputs of `IntegerLinear`."""
-
 
 class Runs(enum.Enum):
+    """How a node runs in a packed pass."""
+
     SHARED = "Once, on weights alone."
     BY_SHAPE = "For each request, on nothing but the shapes of its inputs."
     BY_REQUEST = "For each request."
@@ -49,6 +49,8 @@ class Tables:
 
 
 class Classifier:
+    """Turns each node of a graph into a `Step`: packed if that is proved right, else by request."""
+
     def __init__(self, graph: Graph, operators: Registry, extent: Extent, tables: Tables) -> None:
         self._graph, self._operators, self._extent, self._tables = graph, operators, extent, tables
         self._shared = {tables.sizes, tables.token_spans, tables.row_spans}
@@ -168,7 +170,7 @@ class Classifier:
         _, _, before, between, _ = element_order(shape, axes)
         if before != 1 or between != 1 or len(shape) - 1 in axes.named:
             raise Mixes
-        for value, position in (scale, _X_SCALE), (zero_point, _X_ZERO):
+        for value, position in (scale, X_SCALE), (zero_point, X_ZERO):
             if value in self._graph.outputs:
                 raise Mixes
             for reader in self._readers.get(value, ()):
@@ -189,8 +191,8 @@ def _shape_of(value: Value | None) -> Shape:
     return value.shape
 
 
-def _packed_sizes(node: Node, shape: Shape) -> np.ndarray[Any, Any]:
-    """A shape with 1 for each open size, in place of operands that are known to ask for it."""
+def _packed_sizes(node: Node, shape: Shape) -> Array:
+    """`shape` with 1 for each open size, to replace the node's shape operand if that is known."""
     if any(value.contents is None for value in node.operands[1:]) or 0 in shape:
         raise Mixes
     return np.array([1 if isinstance(size, Expr) else size for size in shape], INT64)

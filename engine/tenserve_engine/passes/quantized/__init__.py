@@ -21,5 +21,5 @@ def has_groups(graph: Graph) -> bool:
 
 
 def product_rules(cache: Cache) -> list[Rule]:
-    """These run beside the rules that give products their bias."""
+    """The rules that run in the same sweep as those that give products their bias."""
     return [*narrow_weights.rules(cache), *products.RULES]

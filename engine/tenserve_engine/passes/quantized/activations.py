@@ -161,7 +161,7 @@ def _tabulate(edit: Editor, value: Value, depth: int) -> _Tabulated | None:
 
 @rule(lambda x: quantize(x))
 def tabulate_function(edit: Editor, x: Value) -> Replacement:
-    """An activation function between two grids has only 256 answers. So has a change of grid."""
+    """Make a table of a function between two grids, or a change of grid: it has 256 answers."""
     result = edit.result
     known = _tabulate(edit, result, 0) if result.dtype == UINT8 and grid_of(result) else None
     if known is None or x.rank is None or known.source.rank != x.rank:

@@ -33,7 +33,7 @@ class Grid(NamedTuple):
     zero_point: int
 
     def as_inputs(self) -> tuple[Value, Value]:
-        """For a QuantizeLinear or DequantizeLinear of uint8."""
+        """The scale and zero point operands of a QuantizeLinear or DequantizeLinear of uint8."""
         scale, zero_point = np.array(self.scale, np.float32), np.array(self.zero_point, UINT8)
         return Value.of(scale), Value.of(zero_point)
 
@@ -86,7 +86,7 @@ class Rounding(NamedTuple):
 
 
 def rounding_of(edit: Editor) -> Rounding | None:
-    """For a QuantizeLinear at the root. Rounding keeps order, so a clip may as well follow it."""
+    """The root's QuantizeLinear. Rounding keeps order, so a clip before it may follow it."""
     source, grid = edit.root.operands[0], grid_of(edit.result)
     if grid is None or edit.result.dtype != UINT8:
         return None
