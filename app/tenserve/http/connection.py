@@ -50,8 +50,13 @@ class Connection(HttpToolsProtocol):
         self._last_heard = time.monotonic()
         self._watched = _Watched(transport, self._close_gently)
         self._extensions: Any = {SHORTCUT: self}
+        self._lost: asyncio.Future[None] = self.loop.create_future()
         if len(self.connections) > self.max_connections:
             self._shed_idlest()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._lost.set_result(None)
 
     def data_received(self, data: bytes) -> None:
         self._last_heard = time.monotonic()
@@ -105,6 +110,11 @@ class Connection(HttpToolsProtocol):
         cycle.message_event.set()
         self.on_response_complete()
         return True
+
+    def hang_up(self) -> asyncio.Future[None]:
+        # A large body pauses reading, and a socket that is not read never shows its end.
+        self.flow.resume_reading()
+        return self._lost
 
     def _refuse_head(self) -> ValueError:
         self._refusal = f"the headers pass the limit of {_MAX_HEAD_BYTES} bytes"

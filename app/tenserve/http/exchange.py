@@ -59,6 +59,9 @@ class Shortcut(Protocol):
     def send_whole(self, scope: object, status: int, headers: list[Header], body: bytes) -> bool:
         """Write a reply at once, and say so. The headers are not checked."""
 
+    def hang_up(self) -> asyncio.Future[None]:
+        """A future that is done once the connection is lost. All its requests share it."""
+
 
 class Reply(Struct, frozen=True):
     body: bytes | Iterable[bytes | memoryview] | AsyncIterable[bytes]
@@ -135,8 +138,10 @@ class Exchange:
     def is_local(self) -> bool:
         return is_local((self.scope.get("client") or ("",))[0], self.headers)
 
-    def hang_up(self) -> asyncio.Task[None]:
+    def hang_up(self) -> asyncio.Future[None]:
         """Ask for this only once the body has been read, since it discards what arrives."""
+        if self._shortcut:
+            return self._shortcut.hang_up()
         if self._hang_up is None:
             self._hang_up = asyncio.create_task(self._until_disconnect())
         return self._hang_up

@@ -22,8 +22,7 @@ def write_json(document: Any, *, large: bool = False) -> bytes:
     """With `large`, arrays are written a slice at a time, which lets other threads run."""
     if not large:
         text = _dumps(document)
-        # orjson writes null for NaN and infinity.
-        if b"null" not in text:
+        if not _has_null(text):
             return text
     return b"".join(json_slices(document))
 
@@ -51,7 +50,7 @@ def json_slices(value: Any) -> Iterator[bytes]:
 def _list_slices(items: Sequence[Any]) -> Iterator[bytes]:
     for start in range(0, len(items), _ITEMS_A_SLICE):
         part = items[start : start + _ITEMS_A_SLICE]
-        if not _holds_arrays(part[0]) and b"null" not in (text := _dumps(part)):
+        if not _holds_arrays(part[0]) and not _has_null(text := _dumps(part)):
             yield (b"," if start else b"[") + text[1:-1]
             continue
         for index, item in enumerate(part, start):
@@ -91,6 +90,12 @@ def _dumps(document: Any) -> bytes:
         raise InvalidRequest(f"the answer has no JSON form: {error.__cause__ or error}") from None
 
 
+def _has_null(text: bytes) -> bool:
+    """Whether orjson may have written null, which it also does for NaN and infinity."""
+    # No number has an l, and one byte is found thirty times as fast as four.
+    return text.find(b"null", 0, text.rfind(b"l") + 1) >= 0
+
+
 def _simplified(value: Any) -> Any:
     """What orjson can write, for a message, an array or a scalar that it cannot."""
     if isinstance(value, msgspec.Struct):
@@ -110,7 +115,7 @@ def _simplified(value: Any) -> Any:
 
 def _array_text(array: Array) -> bytes:
     text = _dumps(array)
-    if array.dtype == TEXT or b"null" not in text:
+    if array.dtype == TEXT or not _has_null(text):
         return text
     words = json.dumps(array[~np.isfinite(array)].tolist()).encode()[1:-1].split(b", ")
     return text.replace(b"null", b"%b") % tuple(words)

@@ -229,6 +229,8 @@ class RowLane(Lane):
         if (head := next(tickets, None)) is None:
             return None
         limits, shape = self._limits, head.shape
+        if len(self._queue) == 1 and shape.rows == 1:
+            return Batch.of([Piece.of(head, 0, 1)])
         size = self.costs.size_within(head.kind, threads * limits.max_batch_ms / 1000)
         if size is None:
             # Whoever sets a delay wants large batches from the start.
