@@ -19,8 +19,9 @@ from tenserve.wire.arrays import narrowed
 from tenserve.wire.binary import binary_view, read_binary, read_texts
 from tenserve.wire.datatypes import TEXT, Array, DType, datatype_of
 from tenserve.wire.documents import Reserve
-from tenserve.wire.messages import RequestParameters, Shape, TensorParameters
+from tenserve.wire.messages import RequestParameters, TensorParameters
 from tenserve.wire.protobuf import join_field, message_class, split_field
+from tenserve.wire.shapes import checked_shape
 
 T = TypeVar("T")
 
@@ -83,8 +84,7 @@ def decode_request(message: InferMessage, request: Request) -> DecodedRequest:
     for index, tensor in enumerate(fields.inputs):
         spec = decoded.next_input(request.model, name := tensor.name)
         _tensor_parameters(tensor)
-        sizes = _checked(tensor.shape[:], Shape, f"the shape of input {name!r}")
-        dtype, shape = input_layout(spec, tensor.datatype, sizes)
+        dtype, shape = input_layout(spec, tensor.datatype, checked_shape(name, tensor.shape))
         if not raw_contents:
             array = _read_contents(name, tensor.contents, dtype, shape, request.reserve)
         elif tensor.HasField("contents") and tensor.contents.ListFields():

@@ -20,9 +20,9 @@ import numpy as np
 from tenserve.errors import InvalidRequest
 from tenserve.wire.datatypes import BOOL, TEXT, Array, DType, datatype_of, integer_range
 from tenserve.wire.documents import INFINITY, NAN, Reserve, unlimited, with_non_finite
+from tenserve.wire.shapes import MAX_RANK, check_rank
 
 _SLICE = 2**17
-_MAX_RANK = 32
 _LIST_BYTES = 96
 _COMMA = re.compile(rb",")
 _QUOTE = re.compile(rb'"')
@@ -85,8 +85,7 @@ def _nested_shape(name: str, punctuation: bytes) -> tuple[int, ...]:
     """Take each size from the first list of its depth, and require all punctuation to agree."""
     head = punctuation[:1024]
     rank = len(head) - len(head.lstrip(b"["))
-    if rank > _MAX_RANK:
-        raise InvalidRequest(f"input {name!r} has {rank} dimensions; the most is {_MAX_RANK}")
+    check_rank(name, rank)
     shape: list[int] = []
     item = b""
     for depth in range(1, rank + 1):
@@ -199,7 +198,7 @@ def _read_strings(name: str, text: bytes | memoryview, reserve: Reserve) -> Arra
     except (msgspec.DecodeError, UnicodeError):
         raise _wrong_value(name, TEXT, "something other than UTF-8 text") from None
     shape: list[int] = []
-    while level and isinstance(level[0], list) and len(shape) < _MAX_RANK:
+    while level and isinstance(level[0], list) and len(shape) < MAX_RANK:
         shape.append(len(level[0]))
         if not all(isinstance(row, list) and len(row) == shape[-1] for row in level):
             raise _ragged(name)

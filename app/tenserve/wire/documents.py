@@ -26,6 +26,8 @@ _UP_TO_NON_FINITE = re.compile(
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}"'))
 _NOT_STRUCTURE_OR_COMMA = _NOT_STRUCTURE.replace(b",", b"")
 _NOT_BACKSLASH = re.compile(rb"[^\\]")
+_HIGH, _LOW = rb"[dD][89abAB][0-9a-fA-F]{2}", rb"[dD][c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(rb"\\u(?:%b(?!\\u%b)|(?<!\\u%b\\u)%b)" % (_HIGH, _LOW, _HIGH, _LOW))
 _DEPTH_STEP = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int8)
 _SLICE = 2**18
 # What Python spends on each string, and each object, beyond its text.
@@ -74,8 +76,7 @@ def read_json(
     except msgspec.ValidationError as error:
         raise InvalidRequest(f"the request has the wrong form: {str(error)[:300]}") from None
     except (msgspec.DecodeError, UnicodeError) as error:
-        cause = error if body.strip() else "it is empty"
-        raise InvalidRequest(f"the request is not valid JSON: {cause}") from None
+        raise InvalidRequest(f"the request is not valid JSON: {_cause(body, error)}") from None
 
 
 def as_utf8(text: bytes) -> bytes:
@@ -98,6 +99,16 @@ def count_items(text: memoryview) -> int:
 def _decoder(message: type) -> msgspec.json.Decoder[Any]:
     """It is lax, so that 64.0 is an integer: many languages cannot write it otherwise."""
     return msgspec.json.Decoder(message, strict=False)
+
+
+def _cause(body: bytes, error: Exception) -> str:
+    """Why a body could not be read. The parser's own words mislead for a lone surrogate."""
+    if half := _LONE_SURROGATE.search(body.replace(b"\\\\", b"  ")):
+        return (
+            f"{half[0].decode()} (byte {half.start()}) is half of a UTF-16 surrogate pair; "
+            "was a text cut in the middle of a character?"
+        )
+    return str(error) if body.strip() else "it is empty"
 
 
 def _refuse_other_format(body: bytes) -> None:

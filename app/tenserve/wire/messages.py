@@ -4,11 +4,11 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 from msgspec import Meta, Raw, Struct, field
 
+from tenserve.wire.shapes import SHAPE_SCHEMA
+
 HEADER_LENGTH = "inference-header-content-length"
 
 _Count = Annotated[int, Meta(ge=0)]
-_Dimension = Annotated[int, Meta(ge=0, le=2**31 - 1)]
-Shape = Annotated[tuple[_Dimension, ...], Meta(max_length=32)]
 
 
 class RequestParameters(Struct, frozen=True):
@@ -43,7 +43,7 @@ class TensorParameters(Struct, frozen=True):
 
 class Tensor(Struct):
     name: str
-    shape: Shape
+    shape: Annotated[Raw, Meta(extra_json_schema=SHAPE_SCHEMA)]
     datatype: str
     data: Annotated[Raw, Meta(description="The elements in row-major order, flat or nested.")] = (
         field(default_factory=Raw)

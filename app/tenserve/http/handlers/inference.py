@@ -44,6 +44,7 @@ from tenserve.wire.messages import (
     RequestParameters,
     Tensor,
 )
+from tenserve.wire.shapes import read_shape
 from tenserve.wire.values import read_inputs
 from tenserve.wire.writing import write_json
 from tenserve_engine import ValueSpec
@@ -208,7 +209,7 @@ def _read_tensor(
     spec: ValueSpec, tensor: Tensor, binary: memoryview | None, reserve: Reserve
 ) -> Array:
     name = spec.name
-    dtype, shape = input_layout(spec, tensor.datatype, tensor.shape)
+    dtype, shape = input_layout(spec, tensor.datatype, read_shape(name, tensor.shape))
     if (binary is None) != bool(tensor.data):
         raise InvalidRequest(f"input {name!r} must have either data or a binary_data_size")
     if binary is not None:
