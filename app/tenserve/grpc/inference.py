@@ -3,7 +3,7 @@
 import asyncio
 from functools import partial
 
-from tenserve.errors import DeadlineExceeded
+from tenserve.errors import DeadlineExceeded, SlowSender
 from tenserve.grpc.bursts import Bursts
 from tenserve.grpc.rpc import Rpc
 from tenserve.grpc.schema import INFER_RESPONSE
@@ -62,12 +62,13 @@ class _Stream:
         self._last_steps: dict[object, asyncio.Task[None]] = {}
 
     async def run(self) -> None:
+        # Left to the first write, this would keep grpcio from ending a stream that stalls there.
+        await self._call.context.send_initial_metadata(())
         self._reader = asyncio.create_task(self._read_all())
         try:
             await asyncio.wait([self._reader])
         finally:
-            for task in (self._reader, *self._tasks):
-                task.cancel()
+            self._cancel_all()
         if not self._reader.cancelled():
             self._reader.result()
 
@@ -120,15 +121,28 @@ class _Stream:
         if self._ends_on_error:
             async with self._writing:
                 rpc.end_call(text)
-                for task in (self._reader, *self._tasks):
-                    task.cancel()
+                self._cancel_all()
         else:
             response = _StreamResponse(error_message=text, infer_response={"id": request_id})
             await self._write(response.SerializeToString())
 
     async def _write(self, response: bytes) -> None:
+        """Send a response, or end the stream if its caller has stopped reading."""
+        call, settings = self._call, self._service.settings
+        limit = settings.read_timeout * max(len(response) / settings.max_body_size, 1)
         async with self._writing:
-            await self._call.context.write(response)
+            try:
+                async with asyncio.timeout(limit):
+                    await call.context.write(response)
+            except TimeoutError:
+                # grpcio cannot take a message back, and sends the status after it.
+                call.hold.count(len(response))
+                call.end_call(call.refusal(SlowSender(f"an answer was not read in {limit:g} s")))
+                self._cancel_all()
+
+    def _cancel_all(self) -> None:
+        for task in (self._reader, *self._tasks):
+            task.cancel()
 
     def _finish(self, rpc: Rpc, sequence_id: object, task: asyncio.Task[None]) -> None:
         rpc.close()

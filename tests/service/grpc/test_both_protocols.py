@@ -154,7 +154,7 @@ def all_workers_held(client):
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
-    folder = write_models(tmp_path_factory.mktemp("models"), "count", "double", "embed")
+    folder = write_models(tmp_path_factory.mktemp("models"), "count", "double", "embed", "grow")
     (folder / "embed.toml").write_text(
         "batch_delay_ms = 200000\nmax_batch_size = 3\nmax_batch_ms = 1e6"
     )
@@ -257,6 +257,25 @@ def test_cancelling_a_stream_ends_all_its_requests(client):
     expect(client.server, running=2, queued=1)
     stream.cancel()
     expect(client.server, running=0, queued=0)
+
+
+@only_grpc
+def test_a_stream_that_is_not_read_is_ended_and_its_answers_are_freed(client):
+    shape, answer_bytes = np.int64([512, 512]), 2**20
+    step = service_pb2.ModelInferRequest(
+        model_name="grow", inputs=[described("shape", shape)], raw_input_contents=[shape.tobytes()]
+    )
+    # With this option the client's library takes in little more than its caller has read.
+    with grpc.insecure_channel(
+        grpc_address(client.server), [("grpc.http2.bdp_probe", 0)]
+    ) as channel:
+        call = channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
+        stream = call(iter([step.SerializeToString()] * 3), metadata=list(API.items()))
+        wait_until(lambda: metric(client.server, "tenserve_pending_bytes") > 3 * answer_bytes)
+        wait_until(lambda: metric(client.server, "tenserve_pending_bytes") < 2 * answer_bytes)
+        with pytest.raises(grpc.RpcError, match="an answer was not read in 3"):
+            list(stream)
+        assert stream.code().name == "DEADLINE_EXCEEDED"
 
 
 @only_grpc
