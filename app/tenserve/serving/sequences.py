@@ -1,7 +1,6 @@
 """The state of sequences, which the server keeps from one step to the next."""
 
 import asyncio
-import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -14,6 +13,9 @@ from tenserve.serving.budget import size_of
 from tenserve.serving.calls import Call, SequenceStep
 from tenserve.serving.repository.config import Control, ModelConfig, State
 from tenserve.serving.scheduling.lane import Ticket
+from tenserve.wire.binary import read_binary
+from tenserve.wire.datatypes import TEXT, Array
+from tenserve.wire.values import fit_shape
 from tenserve_engine import Model, RunResult, ValueSpec
 
 _REMEMBERED_ENDINGS = 4096
@@ -135,6 +137,11 @@ class Sequences:
                 raise SetupError(
                     f"state {name!r} is {self._specs[name]}, but {state.output!r} is {output}"
                 )
+            try:
+                first = _initial_value(self._specs[name], state, self._shape(name, 1))
+                fit_shape(self._specs[name], first.shape)
+            except InvalidRequest as error:
+                raise SetupError(f"the initial state does not fit: {error}") from None
 
     def _completed(
         self, inputs: dict[str, Any], step: SequenceStep, state: dict[str, Any] | None
@@ -142,11 +149,11 @@ class Sequences:
         rows = self._rows_of(inputs)
         if state is None or step.start:
             state = {
-                n: _first(self._specs[n], s, self._shape(n, rows))
-                for n, s in self._config.state.items()
+                name: _initial_value(self._specs[name], each, self._shape(name, rows))
+                for name, each in self._config.state.items()
             }
         controls = {
-            name: _signal(self._specs[name], control, step, self._shape(name, rows))
+            name: _control_value(self._specs[name], control, step, self._shape(name, rows))
             for name, control in self._config.controls.items()
         }
         return state | controls | inputs
@@ -197,23 +204,20 @@ class Sequences:
         self._sweep = self._sweep_later() if self._live else None
 
 
-def _first(spec: ValueSpec, state: State, shape: list[int]) -> Any:
+def _initial_value(spec: ValueSpec, state: State, default_shape: list[int]) -> Array:
+    assert spec.dtype is not None, "it was checked at load"
+    shape = tuple(default_shape if state.shape is None else state.shape)
     if state.data is not None:
-        return np.frombuffer(state.data, spec.dtype).reshape(state.shape or shape)
-    blank = "" if spec.dtype == object else 0
-    return np.full(shape if state.shape is None else state.shape, blank, spec.dtype)
+        return read_binary(spec.name, memoryview(state.data), spec.dtype, shape)
+    return np.full(shape, "" if spec.dtype == TEXT else 0, spec.dtype)
 
 
-def _signal(spec: ValueSpec, control: Control, step: SequenceStep, shape: list[int]) -> Any:
+def _control_value(spec: ValueSpec, control: Control, step: SequenceStep, shape: list[int]) -> Any:
     if control.kind != "id":
         flag = {"start": step.start, "end": step.end, "ready": True}[control.kind]
         return np.full(shape, control.false_true[flag], spec.dtype)
     try:
-        return (
-            np.array([str(step.id) if spec.dtype == object else step.id], spec.dtype)
-            .repeat(math.prod(shape))
-            .reshape(shape)
-        )
+        return np.full(shape, np.array(str(step.id) if spec.dtype == TEXT else step.id, spec.dtype))
     except (ValueError, OverflowError):
         raise InvalidRequest(
             f"input {spec.name!r} is {spec}, which cannot hold the sequence's id"

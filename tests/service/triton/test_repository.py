@@ -54,6 +54,11 @@ OURS = {
     "merged.toml": STATE + FULL_BATCHES,
     "wrong.onnx": MODELS["embed"],
     "wrong.toml": 'state.ids = "y"',
+    "unfit/1/model.onnx": ACCUMULATOR,
+    "unfit/config.pbtxt": FILES["accumulate/config.pbtxt"],
+    "unfit/initial_state/hundred": np.float64(100).tobytes(),
+    "flat.onnx": ACCUMULATOR,
+    "flat.toml": 'state.total_in = { output = "total_out", shape = [1] }',
     "silero.toml": 'state.state = "stateN"\nbatch_delay_ms = 20',
     **{f"canary/{version}/model.onnx": scaling(version) for version in (1, 2)},
     "canary/model.toml": "default_version = 1",
@@ -153,6 +158,8 @@ def test_what_is_ignored_is_named_once(server):
         ("dangling", "its step 'tokenize' cannot run"),
         ("ping", "leads back to itself"),
         ("wrong", "state 'ids' is int64"),
+        ("unfit", "'total_in' of FP32 and shape [1, 1] takes 4 bytes, but got 8"),
+        ("flat", "the initial state does not fit: input 'total_in' must have rank 2"),
     ],
 )
 def test_what_cannot_be_served_is_in_the_index_with_the_reason(server, name, words):
