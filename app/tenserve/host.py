@@ -97,7 +97,7 @@ class _Host:
             _log.info("ready")
 
     def _on_signal(self, number: int) -> None:
-        self._hurried = self._ending.is_set() and number == signal.SIGINT
+        self._hurried |= self._ending.is_set() and number == signal.SIGINT
         self._service.stopping = True
         self._ending.set()
 

@@ -247,7 +247,10 @@ class Repository:
             model = await self._residency.admit(entry, partial(self._off_loop, build))
         except Overloaded as error:
             _log.warning("%s is not loaded: %s", file.name, error)
-            entry.state = entry.state if entry.model else State.ON_DEMAND
+            if entry.model:
+                entry.fail(f"its new file finds no room within --max-model-memory: {error}")
+            else:
+                entry.state = State.ON_DEMAND
             return
         except Exception as error:
             expected = isinstance(error, EngineError | SetupError | OSError)
