@@ -83,6 +83,10 @@ REASONS = (
 """Every error's `reason`."""
 
 
+def unsupported_extension(name: str) -> UnsupportedExtension:
+    return UnsupportedExtension(f"the {name} extension is not supported")
+
+
 def as_service_error(error: Exception) -> ServiceError:
     """What a caller is told of any exception. The details of a fault are only for the log."""
     if isinstance(error, ServiceError):

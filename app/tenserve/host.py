@@ -31,7 +31,7 @@ class Listener(Protocol):
     async def open(self) -> None: ...
 
     async def close(self) -> None:
-        """Called once the service has drained. Until then callers get a refusal, not a reset."""
+        """Stop listening, once the service has drained. Until then callers get a refusal."""
 
 
 def run_host(service: Service) -> None:
@@ -103,7 +103,7 @@ class _Host:
 
 
 def _raise_file_limit() -> None:
-    """Each connection takes a descriptor, and the usual soft limit is only 1,024."""
+    """Allow as many open files as the system does, since each connection takes one."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     wanted = _MOST_FILES_ON_MACOS if hard == resource.RLIM_INFINITY else hard
     if wanted > soft:
@@ -113,6 +113,6 @@ def _raise_file_limit() -> None:
 
 
 def _share_one_heap() -> None:
-    """glibc gives each thread a heap, and what one has freed is then lost to the others' limits."""
+    """Make glibc use one heap. With one for each thread, freed memory is not reused by others."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_ARENA_MAX, 1)

@@ -185,7 +185,7 @@ class Settings(ModelLimits):
     @model_validator(mode="before")
     @classmethod
     def _with_environment(cls, given: dict[str, Any]) -> dict[str, Any]:
-        """pydantic-settings would do this too, but importing it adds a tenth to the start."""
+        """Add the variables. pydantic-settings could, but its import adds a tenth to the start."""
         variables = {name: os.environ.get(f"TENSERVE_{name.upper()}") for name in cls.model_fields}
         # An empty variable counts as unset, but an empty secret must not open the server.
         values = {

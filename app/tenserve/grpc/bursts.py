@@ -5,14 +5,16 @@ from collections.abc import Awaitable
 
 _LARGEST_BURST = 16
 _LONGEST_WAIT_SECONDS = 0.005
-# After calls have overlapped, this many more give a follower this many turns of the loop to appear.
-_LINGERING_CALLS, _LINGERING_TURNS = 8, 16
+# Once calls have overlapped, the next few each wait some turns of the loop for another to arrive.
+_LINGERING_CALLS = 8
+_LINGERING_TURNS = 16
 
 
 class Bursts:
-    """grpcio accepts one call at a time, so a quick model would answer each before the next came.
+    """Holds a call back until the calls that arrived just after it have been read.
 
-    So a call that another has followed waits for that one's message. A lone caller never waits.
+    grpcio accepts one call at a time, so a quick model would otherwise answer each before the next
+    came. A lone caller never waits.
     """
 
     def __init__(self) -> None:

@@ -51,7 +51,7 @@ async def _answer(service: Service, rpc: Rpc, message: InferMessage) -> bytes:
 
 
 class _Stream:
-    """Answers go out as they are ready. The steps of one sequence keep their order."""
+    """One stream. Answers go out when ready, but the steps of a sequence keep their order."""
 
     def __init__(self, service: Service, call: Rpc) -> None:
         self._service, self._call = service, call

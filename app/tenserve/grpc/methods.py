@@ -9,7 +9,7 @@ import grpc
 from google.protobuf import json_format
 from google.protobuf.message_factory import GetMessageClass
 
-from tenserve.errors import UnsupportedExtension
+from tenserve.errors import unsupported_extension
 from tenserve.grpc import handlers, inference
 from tenserve.grpc.bursts import Bursts
 from tenserve.grpc.rpc import Rpc
@@ -48,10 +48,11 @@ _EXTENSION_BY_UNSUPPORTED_METHOD = {
 
 
 def method_handlers(service: Service) -> Iterator[grpc.GenericRpcHandler]:
-    """grpcio is told that every request is a stream, which on the wire is no different.
+    """grpcio's handlers for all the methods.
 
-    It then leaves the reading to us, so a caller without a key is refused before its message is
-    buffered, and one that stalls meets the read timeout.
+    Each is declared to take a stream, which is the same on the wire. grpcio then leaves the reading
+    to us, so a caller without a key is refused before its message is buffered, and one that stalls
+    meets the read timeout.
     """
     with_bytes: dict[str, tuple[Permission, Handler]] = {
         "ModelInfer": (API, partial(inference.infer, Bursts())),
@@ -110,4 +111,4 @@ async def _with_fields(method: Any, handler: FieldsHandler, service: Service, rp
 
 
 async def _unsupported(extension: str, *_: object) -> None:
-    raise UnsupportedExtension(f"the {extension} extension is not supported")
+    raise unsupported_extension(extension)

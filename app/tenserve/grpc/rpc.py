@@ -31,11 +31,6 @@ _DEADLINE_SLACK_SECONDS, _DEADLINE_SLACK_SHARE = 0.02, 0.02
 class Rpc:
     """A call or, on a stream, one of its messages."""
 
-    __slots__ = (
-        *("_service", "arrived", "context", "headers", "hold", "id", "may_have_advanced"),
-        *("method", "model_version", "status", "timeout"),
-    )
-
     def __init__(self, service: Service, method: str, context: grpc.aio.ServicerContext) -> None:
         self._service, self.method, self.context = service, method, context
         self.arrived = time.monotonic()
@@ -73,7 +68,7 @@ class Rpc:
         return address is not None and is_local(address, self.headers)
 
     def hang_up(self) -> asyncio.Future[None]:
-        """It is never done, since grpcio cancels the handler instead."""
+        """A future that is never done, since grpcio cancels the handler at a hang-up."""
         return asyncio.get_running_loop().create_future()
 
     def cancellation(self) -> ServiceError:
@@ -116,7 +111,7 @@ class Rpc:
         self.context.set_trailing_metadata((("x-request-id", self.id),))
 
     def close(self, _: object = None) -> None:
-        """Called once the reply has been sent, or never will be."""
+        """Free the request's bytes and log it, once its reply has been sent or never will be."""
         self.hold.close()
         if self._service.settings.access_log:
             milliseconds = round((time.monotonic() - self.arrived) * 1000, 2)

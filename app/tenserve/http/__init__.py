@@ -1,1 +1,1 @@
-"""The HTTP face of the service."""
+"""The HTTP server: its routes, handlers and connections."""

@@ -10,8 +10,8 @@ from tenserve.errors import (
     NotFound,
     ServiceError,
     Unavailable,
-    UnsupportedExtension,
     WrongMethod,
+    unsupported_extension,
 )
 from tenserve.http.exchange import JSON, Exchange, Message, Receive, Reply, Send
 from tenserve.http.origin import allowed_origins, check_origin
@@ -45,6 +45,8 @@ def create_app(settings: Settings | None = None) -> "Application":
 
 
 class Application:
+    """A service as an ASGI application."""
+
     def __init__(self, service: Service) -> None:
         self.service, self.settings = service, service.settings
         self.start, self.stop = service.start, service.stop
@@ -100,10 +102,9 @@ class Application:
             check_origin(exchange.headers, self.settings)
         self.service.access.require(exchange, match.route.permission if match else Permission.API)
         if match is None:
-            if extension := next(
-                filter(None, map(_UNSUPPORTED_EXTENSIONS.get, path.split("/"))), None
-            ):
-                raise UnsupportedExtension(f"the {extension} extension is not supported")
+            for part in path.split("/"):
+                if part in _UNSUPPORTED_EXTENSIONS:
+                    raise unsupported_extension(_UNSUPPORTED_EXTENSIONS[part])
             raise NotFound(f"there is no route {path!r:.200}; /docs lists the routes")
         allowed, method = match.route.method, exchange.scope["method"]
         if method != allowed and (allowed, method) != ("GET", "HEAD"):

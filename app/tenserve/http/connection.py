@@ -35,11 +35,13 @@ class _Watched:
 
 
 class Connection(HttpToolsProtocol):
+    """One client's connection. It is also the `Shortcut` of its requests."""
+
     max_connections: ClassVar[int]
     _last_shed_warning: ClassVar[float] = -math.inf
 
     _head_bytes = 0
-    """At least the bytes of the head that is arriving."""
+    """An upper bound on the size of the request head that is arriving."""
     _refusal: str | None = None
     _last_heard = _answered_at = 0.0
     _progress: object = None
@@ -85,7 +87,7 @@ class Connection(HttpToolsProtocol):
         self.cycle.transport = cast(asyncio.Transport, self._watched)
 
     def on_response_complete(self) -> None:
-        """With no request waiting, `drop_if_stalled` takes the place of a timer for each reply."""
+        """Go on to the next request. `drop_if_stalled` replaces uvicorn's timer for each reply."""
         self._answered_at = time.monotonic()
         if self.pipeline:
             super().on_response_complete()
@@ -122,7 +124,7 @@ class Connection(HttpToolsProtocol):
         return ValueError(self._refusal)
 
     def _close_gently(self) -> None:
-        """Closing on a client that is still sending would reset it before it read its refusal."""
+        """Close, or half-close if the client is still sending, so that it can read its refusal."""
         if not self.cycle.more_body or not self.cycle.response_complete:
             self.transport.close()
         elif self.transport.can_write_eof():
@@ -141,14 +143,14 @@ class Connection(HttpToolsProtocol):
         unsent = self.transport.get_write_buffer_size()
         is_idle = not self._is_working and self._last_heard <= self._answered_at
         if is_idle and not unsent and now - self._answered_at > self.timeout_keep_alive:
-            return self.transport.close()
+            self.transport.close()
+            return
         excused = not unsent and (self._is_working or is_idle)
         progress = (self.cycle, unsent, self._watched.writes)
         if excused or progress != self._progress:
             self._progress, self._progress_time = progress, now
         elif now - self._progress_time > limit:
             self.transport.abort()
-        return None
 
     @property
     def _is_working(self) -> bool:
@@ -175,6 +177,6 @@ class Connection(HttpToolsProtocol):
 
 
 def _without_upgrade(data: bytes) -> bytes:
-    """Java's client offers HTTP/2 by default, and the parser drops the body of such a request."""
+    """A request without its offer of HTTP/2, as Java makes. The parser would drop its body."""
     offer = _H2C_OFFER.search(data, 0, data.find(b"\r\n\r\n") + 2)
     return data[: offer.start()] + data[offer.end() :] if offer else data

@@ -64,6 +64,8 @@ class Shortcut(Protocol):
 
 
 class Reply(Struct, frozen=True):
+    """An HTTP response, whose body is whole or in parts."""
+
     body: bytes | Iterable[bytes | memoryview] | AsyncIterable[bytes]
     """Parts are made only as fast as the client reads. Asynchronous ones are each sent at once."""
     headers: Sequence[Header] = (JSON,)
@@ -76,21 +78,6 @@ class Reply(Struct, frozen=True):
 
 class Exchange:
     """An HTTP request as handlers see it, and as the service's `Caller`."""
-
-    __slots__ = (
-        *(
-            "_hang_up",
-            "_receive",
-            "_send",
-            "_service",
-            "_shortcut",
-            "arrived",
-            "headers",
-            "hold",
-            "id",
-        ),
-        *("model_version", "path_parameters", "scope", "status", "template"),
-    )
 
     def __init__(self, service: Service, scope: Message, receive: Receive, send: Send) -> None:
         self._service, self.scope, self._receive, self._send = service, scope, receive, send
@@ -139,7 +126,7 @@ class Exchange:
         return is_local((self.scope.get("client") or ("",))[0], self.headers)
 
     def hang_up(self) -> asyncio.Future[None]:
-        """Ask for this only once the body has been read, since it discards what arrives."""
+        """A future for the caller's hang-up. Read the body first: what is left is discarded."""
         if self._shortcut:
             return self._shortcut.hang_up()
         if self._hang_up is None:
@@ -247,7 +234,7 @@ class Exchange:
         await self._stream(_taking_turns(itertools.chain(first, slices)))
 
     async def _stream(self, parts: AsyncIterable[bytes]) -> None:
-        """Each send waits for the client to take the one before, and the last for all of them."""
+        """Send a body in parts, each once the client has taken the one before."""
         hang_up = self.hang_up()
         async for part in parts:
             if hang_up.done():

@@ -34,7 +34,7 @@ _SECURITY_SCHEMES = {
 
 
 def document(routes: Sequence[Route], models: Sequence[ServedModel], settings: Settings) -> Json:
-    """It is open to all, so it takes examples from the models only if no key guards them."""
+    """The document. Anyone may read it, so it has the models' examples only if no key is set."""
     listed = [r for r in routes if r.tag and (r.serves is None or any(map(r.serves, models)))]
     types = list(dict.fromkeys(kind for route in listed for kind in _types_of(route) if kind))
     references, components = msgspec.json.schema_components(

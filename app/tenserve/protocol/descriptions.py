@@ -8,7 +8,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 from tenserve.protocol.classification import class_labels
 from tenserve.protocol.tensors import as_tensor_spec
 from tenserve.serving.model import ServedModel
-from tenserve.serving.repository.config import Step
+from tenserve.serving.repository.config import PipelineStep
 from tenserve.serving.repository.entries import Entry, State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
@@ -262,7 +262,7 @@ def _statistics(name: str, version: int, entry: Entry) -> ModelStatistics:
     }
 
 
-def _step(step: Step) -> dict[str, Any]:
+def _step(step: PipelineStep) -> dict[str, Any]:
     return {
         "model_name": step.model,
         "model_version": step.version or -1,

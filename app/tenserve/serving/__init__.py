@@ -1,1 +1,1 @@
-"""Finds, loads, schedules and counts. Knows nothing of HTTP."""
+"""The core of the service, which loads models and schedules requests. It knows no protocol."""

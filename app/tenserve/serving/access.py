@@ -19,6 +19,8 @@ class Permission(enum.Enum):
 
 
 class Access:
+    """Checks a caller's key, or its address, against a permission."""
+
     def __init__(self, settings: Settings) -> None:
         self._api_key = _digest(settings.api_key)
         self._admin_key = _digest(settings.admin_key)
@@ -60,7 +62,7 @@ def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | Non
 
 
 def _digest(key: SecretStr | None) -> bytes | None:
-    """Digests are compared, so that not even a key's length shows in the time taken."""
+    """A key's SHA-256. Comparing digests keeps even the key's length out of the time taken."""
     return None if key is None else hashlib.sha256(key.get_secret_value().encode()).digest()
 
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from tenserve.errors import Overloaded, TooLarge
 
-# A request may take this much of what the others leave, so a smaller one always finds room.
+# A request may take this share of what the others leave, so a smaller one always finds room.
 _SHARE_OF_FREE = 0.75
-# No request is charged more than this much of the budget. One that holds more, as the limits on
-# bodies and outputs allow, so leaves room for small requests but not for a second like itself.
+# No request is charged more than this share of the budget, although it may hold more. A very large
+# request therefore leaves room for small ones, but not for a second like itself.
 _LARGEST_CHARGE = 0.5
-# A request that holds less than its connection does is not worth the budget's lock.
+# A request of up to this many bytes is not counted, which spares it the budget's lock.
 _UNCOUNTED = 2**12
 
 
@@ -29,7 +29,7 @@ class Budget:
         self._largest_charge = int(limit * _LARGEST_CHARGE)
         self._lock = threading.Lock()
 
-    def settle(self, hold: "Hold", size: int, *, force: bool = False) -> bool:
+    def resize(self, hold: "Hold", size: int, *, force: bool = False) -> bool:
         """Make a hold count for so many bytes, and say whether there was room."""
         with self._lock:
             charge = min(size, self._largest_charge)
@@ -50,12 +50,17 @@ class Hold:
 
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
-        self.size = self.counted = self.charge = self._decoded = 0
+        self.size = 0
+        self.counted = 0
+        """Its bytes in `Budget.held`: all of them, unless it has always been small."""
+        self.charge = 0
+        """Its bytes when room is judged, which are at most the largest charge."""
+        self._decoded = 0
         self.closed = False
 
     def try_reserve(self, size: int, *, force: bool = False) -> bool:
         total = self.size + size
-        if (total > _UNCOUNTED or self.counted) and not self.budget.settle(
+        if (total > _UNCOUNTED or self.counted) and not self.budget.resize(
             self, total, force=force
         ):
             return False
@@ -68,14 +73,13 @@ class Hold:
             raise no_room()
 
     def reserve_decoded(self, size: int) -> None:
-        """Reserve for what a body turns into. No setting bounds that but the budget itself."""
+        """Reserve for values decoded from a body. Their total may not pass the whole budget."""
         if (total := self._decoded + size) > self.budget.limit:
             raise TooLarge(
                 f"the request takes at least {total} bytes once it is decoded, and "
                 f"--max-pending-bytes is {self.budget.limit}; send less at once"
             )
-        if not self.try_reserve(size):
-            raise no_room()
+        self.reserve(size)
         self._decoded = total
 
     def count(self, size: int) -> None:
@@ -89,7 +93,7 @@ class Hold:
     def close(self) -> None:
         """Give everything back. A thread that is still at work can reserve no more."""
         self.closed = True
-        self.budget.settle(self, 0)
+        self.budget.resize(self, 0)
 
 
 def no_room() -> Overloaded:

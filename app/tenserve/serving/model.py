@@ -52,11 +52,11 @@ class ServedModel:
         self.loaded_at = time.time()
         self.statistics = statistics
         self.warnings: list[str] = []
-        """What is amiss with it, although it serves."""
+        """Problems that do not keep it from serving."""
 
         self.metadata = engine.metadata
         self.memory = Memory(0, 0)
-        """What it held when it was last measured."""
+        """The bytes that it held when it was last measured."""
         self.last_used = time.monotonic()
         self.pipeline = pipeline
         is_stateful = config.state or config.controls
@@ -71,8 +71,10 @@ class ServedModel:
         self.takes_only_tensors = all(spec.kind == "tensor" for spec in inputs)
         self.outputs = {spec.name: spec for spec in outputs}
         self.output_names = frozenset(self.outputs)
-        self.inputs, self.stateless_outputs = inputs, self.output_names
-        """What a step of a sequence sends, and what it gets unless it asks."""
+        self.inputs = inputs
+        """The inputs that callers send, without those that the server supplies to a sequence."""
+        self.stateless_outputs = self.output_names
+        """The outputs that a step of a sequence gets by default."""
         if self.sequences is not None:
             self.inputs = [spec for spec in inputs if spec.name not in self.sequences.inputs]
             hidden = self.sequences.outputs - config.declared.keys()
@@ -106,7 +108,7 @@ class ServedModel:
 
     @property
     def max_batch_size(self) -> int:
-        """As Triton means it: 0 unless every input and output has the batch as its first axis."""
+        """Triton's `max_batch_size`: 0 unless the batch is the first axis of every tensor."""
         if self.config.has_batch_axis:
             return self.config.max_batch_size
         batching = self.engine.batching

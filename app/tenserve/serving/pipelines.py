@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from tenserve.errors import ServiceError, SetupError
 from tenserve.serving.budget import size_of
 from tenserve.serving.calls import Answer, Call
-from tenserve.serving.repository.config import ModelConfig, Step
+from tenserve.serving.repository.config import ModelConfig, PipelineStep
 from tenserve.wire.datatypes import datatype_of
 from tenserve_engine import RunResult, ValueSpec
 
-RunStep = Callable[[Step, Call], Awaitable[Answer]]
+RunStep = Callable[[PipelineStep, Call], Awaitable[Answer]]
 
 
 class Signature(NamedTuple):
@@ -29,7 +29,7 @@ class Pipeline:
         """Raises `SetupError` if the steps do not fit their models or each other."""
         self.steps = config.steps
         self.types: dict[str, ValueSpec] = {}
-        self._makers: dict[str, int] = {}
+        self._producers: dict[str, int] = {}
         """The index of the step that makes each value."""
         for index, signature in enumerate(signatures):
             self._add_outputs(index, signature)
@@ -37,20 +37,20 @@ class Pipeline:
             self._check_inputs(index, signature)
 
         read = {value for step in self.steps for value in step.inputs.values()}
-        self.inputs = [value for value in self.types if value not in self._makers]
-        self.outputs = config.outputs or [value for value in self._makers if value not in read]
-        if unmade := set(self.outputs) - self._makers.keys():
-            raise SetupError(f"no step gives its output {min(unmade)!r}")
+        self.inputs = [value for value in self.types if value not in self._producers]
+        self.outputs = config.outputs or [value for value in self._producers if value not in read]
+        if missing := set(self.outputs) - self._producers.keys():
+            raise SetupError(f"no step gives its output {min(missing)!r}")
         self._check_declared(config.declared)
-        self.order = self._needed_for(list(self._makers))
+        self.order = self._needed_for(list(self._producers))
 
     def label(self, index: int) -> str:
         return f"step {index + 1} ({self.steps[index].model})"
 
     async def run(self, call: Call, run_step: RunStep, *, runs_all: bool) -> tuple[Answer, int]:
-        """The answer, and the bytes of the other values, for which room is still reserved.
+        """The answer, and the bytes that are still reserved for the values between steps.
 
-        Unless it `runs_all`, only the steps that the call's outputs need are run.
+        Without `runs_all`, only the steps that the call's outputs need are run.
         """
         values, answers = dict(call.inputs), list[Answer]()
         tasks: dict[int, asyncio.Task[None]] = {}
@@ -88,11 +88,10 @@ class Pipeline:
                 raise SetupError(
                     f"{self.label(index)} has no output {name!r}, only {[*signature.outputs]}"
                 )
-            if value in self._makers:
-                raise SetupError(
-                    f"{self.label(index)} and {self.label(self._makers[value])} both give {value!r}"
-                )
-            self._makers[value], self.types[value] = index, signature.outputs[name]
+            if value in self._producers:
+                other = self.label(self._producers[value])
+                raise SetupError(f"{self.label(index)} and {other} both give {value!r}")
+            self._producers[value], self.types[value] = index, signature.outputs[name]
 
     def _check_inputs(self, index: int, signature: Signature) -> None:
         label, mapping = self.label(index), self.steps[index].inputs
@@ -105,7 +104,7 @@ class Pipeline:
                 raise SetupError(f"{label} takes {name!r} as {wanted}, but {value!r} is {given}")
 
     def _check_declared(self, declared: Mapping[str, str]) -> None:
-        """An ensemble lists its inputs and outputs, with their datatypes."""
+        """Check the steps against the inputs, outputs and datatypes that an ensemble lists."""
         if declared and (unlisted := set(self.inputs) - declared.keys()):
             raise SetupError(
                 f"a step reads {min(unlisted)!r}, which is no input and no step's output"
@@ -119,7 +118,7 @@ class Pipeline:
 
     def _before(self, index: int) -> Iterator[int]:
         values = self.steps[index].inputs.values()
-        return (self._makers[value] for value in values if value in self._makers)
+        return (self._producers[value] for value in values if value in self._producers)
 
     def _needed_for(self, values: Sequence[str]) -> list[int]:
         """The steps that make these values, each after those that it waits for."""
@@ -134,13 +133,13 @@ class Pipeline:
                 order[index] = None
 
         for value in values:
-            if value in self._makers:
-                visit(self._makers[value], ())
+            if value in self._producers:
+                visit(self._producers[value], ())
         return list(order)
 
 
 def _fits(given: ValueSpec, wanted: ValueSpec) -> bool:
-    """Whether nothing that is known of a value rules it out for an input."""
+    """Whether a value may suit an input, as far as their types and shapes are known."""
     if wanted.kind == "optional" and given.kind != "optional" and wanted.element:
         return _fits(given, wanted.element)
     if (

@@ -20,7 +20,7 @@ from tenserve.serving.access import Access, Permission
 from tenserve.serving.calls import Answer, Call, Caller, SequenceStep
 from tenserve.serving.model import ServedModel
 from tenserve.serving.pipelines import Pipeline
-from tenserve.serving.repository.config import Step
+from tenserve.serving.repository.config import PipelineStep
 from tenserve.serving.repository.repository import Repository
 from tenserve.serving.reshapes import reshape_values
 from tenserve.serving.scheduling.batches import RowTicket
@@ -60,16 +60,12 @@ class Request:
     Entering it leases the model and passes admission. Leaving it counts the outcome.
     """
 
-    __slots__ = (
-        *("_address", "_awaited", "_core", "_error", "_hang_up", "_parent_span", "_span", "_timer"),
-        *("arrived", "caller", "deadline", "model", "priority", "sequence", "usage"),
-    )
     model: ServedModel
 
     def __init__(self, core: Core, name: str, version: str | None, caller: Caller) -> None:
         self._core, self._address, self.caller = core, (name, version), caller
         self.priority = DEFAULT_PRIORITY
-        """Lower is sooner."""
+        """Requests with a lower number run first."""
         self.arrived, self.deadline = caller.arrived, math.inf
         self.sequence: SequenceStep | None = None
         self.usage = Usage()
@@ -150,7 +146,7 @@ class Request:
         return computation.result
 
     async def infer(self, call: Call) -> Answer:
-        """Run a call on tensors as callers see them: in their shapes, and less the state."""
+        """Run a call, with the reshapes and the sequence state that its model is configured for."""
         model = self.model
         if reshapes := model.config.reshapes:
             reshape_values(call.inputs, reshapes, inward=True)
@@ -242,6 +238,7 @@ class Request:
             self._timer = asyncio.get_running_loop().call_later(delay, self.abort, _timed_out())
 
     def _admit(self, waiting: int) -> None:
+        """Raise `Overloaded` if the model's queue, with so many waiting, takes no more."""
         if waiting:
             self.model.rows.admission.check(waiting, time.monotonic())
 
@@ -262,7 +259,7 @@ class Request:
         if error is None:
             statistics.count_success(self.usage, arrived, now)
         else:
-            statistics.count_failure(_as_told(error).reason, now - arrived)
+            statistics.count_failure(_reported_error(error).reason, now - arrived)
         if self._span:
             self._end_span(self.model, error)
 
@@ -270,7 +267,7 @@ class Request:
         tracer, span = self._core.tracer, self._span
         if tracer is None or span is None:
             return
-        error = None if cause is None else _as_told(cause)
+        error = None if cause is None else _reported_error(cause)
         attributes = {} if self._parent_span else self.caller.span_attributes(error)
         if model:
             attributes["tenserve.model.name"] = model.name
@@ -294,7 +291,7 @@ class Request:
     async def _infer_in_sequence(
         self, call: Call, sequences: Sequences, step: SequenceStep
     ) -> Answer:
-        """The step waits for those before it, and is then a call like any other."""
+        """Wait for the sequence's earlier steps, then run the call with their state."""
         turn = sequences.join(step)
         try:
             if not turn.ticket.settled.done():
@@ -314,9 +311,9 @@ class Request:
         return answer
 
     async def _infer_by_steps(self, call: Call, pipeline: Pipeline) -> Answer:
-        """Each step is a request to its own model, which so batches it with others."""
+        """Run a pipeline. Each step is a request to its own model, and joins its batches."""
 
-        async def run_step(step: Step, step_call: Call) -> Answer:
+        async def run_step(step: PipelineStep, step_call: Call) -> Answer:
             request = Request(self._core, step.model, step.version_name, self.caller)
             request.priority, request.deadline = self.priority, self.deadline
             request.arrived, request.sequence = time.monotonic(), self.sequence
@@ -355,8 +352,8 @@ class Request:
         ticket.results = {0: whole}
 
 
-def _as_told(cause: BaseException) -> ServiceError:
-    """A request that was cancelled has lost its caller."""
+def _reported_error(cause: BaseException) -> ServiceError:
+    """The error that a request ended with. A cancellation means that its caller has gone."""
     return as_service_error(cause) if isinstance(cause, Exception) else CallerGone()
 
 

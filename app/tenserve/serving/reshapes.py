@@ -9,7 +9,7 @@ from tenserve_engine import ValueSpec
 
 
 class Reshape(NamedTuple):
-    """Each -1 of one shape stands for the same size as the matching -1 of the other."""
+    """The caller's shape and the model's. Their -1s, taken in order, stand for equal sizes."""
 
     outer: tuple[int, ...]
     inner: tuple[int, ...]
@@ -24,9 +24,10 @@ def outer_spec(spec: ValueSpec, reshapes: Mapping[str, Reshape]) -> ValueSpec:
 def reshape_values(
     values: dict[str, Any], reshapes: Mapping[str, Reshape], *, inward: bool
 ) -> None:
-    """Give each value that has a reshape its other shape."""
+    """Reshape values in place: `inward` to the model's shapes, or else to the caller's."""
     for name in values.keys() & reshapes.keys():
-        (source, target), array = reshapes[name][:: 1 if inward else -1], values[name]
+        array, (outer, inner) = values[name], reshapes[name]
+        source, target = (outer, inner) if inward else (inner, outer)
         pairs = list(zip(source, array.shape, strict=False))
         if array.ndim != len(source) or any(wanted not in (-1, size) for wanted, size in pairs):
             raise InvalidRequest(

@@ -11,7 +11,7 @@ import numpy as np
 from tenserve.errors import InvalidRequest, Overloaded, SetupError
 from tenserve.serving.budget import size_of
 from tenserve.serving.calls import Call, SequenceStep
-from tenserve.serving.repository.config import Control, ModelConfig, State
+from tenserve.serving.repository.config import Control, ModelConfig, StateInput
 from tenserve.serving.scheduling.lane import Ticket
 from tenserve.wire.binary import read_binary
 from tenserve.wire.datatypes import TEXT, Array
@@ -19,7 +19,7 @@ from tenserve.wire.values import fit_shape
 from tenserve_engine import Model, RunResult, ValueSpec
 
 _REMEMBERED_ENDINGS = 4096
-_SWEEPS_A_TIMEOUT = 4
+_SWEEPS_PER_TIMEOUT = 4
 
 
 @dataclass(slots=True, eq=False)
@@ -61,7 +61,7 @@ class Sequences:
         return len(self._live)
 
     def join(self, step: SequenceStep) -> Turn:
-        """Put a step behind those of its sequence that are here. `leave` must follow."""
+        """Queue a step behind the earlier ones of its sequence. `leave` must follow."""
         sequence = self._live.get(step.id)
         if sequence and self._has_expired(sequence, time.monotonic()):
             self._expire(step.id)
@@ -88,7 +88,7 @@ class Sequences:
         call.inputs = self._completed(call.inputs, turn.step, turn.sequence.state)
 
     def first_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
-        """Some inputs with all else that a sequence's first step has."""
+        """These inputs, with the state and the controls of a sequence's first step."""
         return self._completed(inputs, SequenceStep(1, True, False), None)
 
     def commit(self, turn: Turn, values: RunResult) -> None:
@@ -113,8 +113,8 @@ class Sequences:
         elif sequence.state is None:
             del self._live[step.id]
 
-    def succeed(self, old: "Sequences") -> None:
-        """Take the place of another model's sequences, whose state means nothing to this one."""
+    def note_reload(self, old: "Sequences") -> None:
+        """Record that the old model's sequences have ended, so that their callers are told why."""
         self._endings = old._endings | dict.fromkeys(old._live, "ended when the model was reloaded")
 
     def close(self) -> None:
@@ -159,6 +159,7 @@ class Sequences:
         return state | controls | inputs
 
     def _rows_of(self, inputs: dict[str, Any]) -> int:
+        """The size of the inputs' batch axis, or 1 if they have none."""
         axes = self._engine.batching.input_axes
         shapes = ((np.shape(x), axes.get(name)) for name, x in inputs.items())
         return next((shape[axis] for shape, axis in shapes if axis is not None and shape), 1)
@@ -193,7 +194,7 @@ class Sequences:
             del self._endings[next(iter(self._endings))]
 
     def _sweep_later(self) -> asyncio.TimerHandle:
-        delay = self._config.sequence_timeout / _SWEEPS_A_TIMEOUT
+        delay = self._config.sequence_timeout / _SWEEPS_PER_TIMEOUT
         return asyncio.get_running_loop().call_later(delay, self._sweep_now)
 
     def _sweep_now(self) -> None:
@@ -204,7 +205,7 @@ class Sequences:
         self._sweep = self._sweep_later() if self._live else None
 
 
-def _initial_value(spec: ValueSpec, state: State, default_shape: list[int]) -> Array:
+def _initial_value(spec: ValueSpec, state: StateInput, default_shape: list[int]) -> Array:
     assert spec.dtype is not None, "it was checked at load"
     shape = tuple(default_shape if state.shape is None else state.shape)
     if state.data is not None:

@@ -117,7 +117,7 @@ class Service:
 
     @asynccontextmanager
     async def lease(self, name: str, version: str | None) -> AsyncIterator[ServedModel]:
-        """A model to look at, which stays open even if it is unloaded meanwhile."""
+        """A model to inspect, which stays open in the context even if it is unloaded."""
         model = await self.repository.lease(name, version)
         try:
             yield model
@@ -169,10 +169,11 @@ class Service:
 def _tracer() -> "Tracer | None":
     """A tracer, if OpenTelemetry's variables name an endpoint and do not turn traces off."""
     setting = os.environ.get
+    endpoint = setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting(
+        "OTEL_EXPORTER_OTLP_ENDPOINT"
+    )
     if (
-        not (
-            setting("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT") or setting("OTEL_EXPORTER_OTLP_ENDPOINT")
-        )
+        not endpoint
         or setting("OTEL_SDK_DISABLED", "").lower() == "true"
         or setting("OTEL_TRACES_EXPORTER", "").lower() == "none"
     ):

@@ -16,6 +16,8 @@ _ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024)
 
 @dataclass(slots=True)
 class Tally:
+    """The number of some measurements, and their sum."""
+
     count: int = 0
     total: float = 0.0
 
@@ -39,7 +41,7 @@ class Histogram(Tally):
 
 
 class Usage(Struct):
-    """What one request has had of its model. Times are on the clock of `time.monotonic`."""
+    """One request's use of its model. Times are on the clock of `time.monotonic`."""
 
     first_queued: float = 0.0
     last_answered: float = 0.0

@@ -33,7 +33,7 @@ class Tracer:
         self._epoch_offset = _epoch_offset()
 
     def begin(self, caller: Caller, arrived: float, parent: Span | None) -> Span:
-        """A server span under the caller's own or, with a `parent`, that of a pipeline's step."""
+        """Start a request's span under its caller's or, for a pipeline's step, under `parent`."""
         if abs((offset := _epoch_offset()) - self._epoch_offset) > _CLOCK_STEP_NS:
             self._epoch_offset = offset
         if parent is not None:
@@ -45,7 +45,7 @@ class Tracer:
         return self._tracer.start_span(name, context, kind, start_time=self._epoch_ns(arrived))
 
     def add_stages(self, span: Span, usage: Usage) -> None:
-        """A request that had several runs shows their total wait, and then their total time."""
+        """Add the spans `queue` and `run`. With several runs, each span shows their total."""
         if span.is_recording() and usage.last_answered:
             started = usage.first_queued + usage.seconds_queued
             ended = min(started + usage.seconds_computed, usage.last_answered)
@@ -55,9 +55,9 @@ class Tracer:
                 stage.end(self._epoch_ns(max(start, end)))
 
     def end(self, span: Span, attributes: dict[str, str | int], error: ServiceError | None) -> None:
-        """By OpenTelemetry's conventions, the caller's own mistake is no error of the server."""
+        """End a span. By OpenTelemetry's conventions, only the server's faults are errors."""
         span.set_attributes(attributes | {"tenserve.outcome": error.reason if error else "ok"})
-        if error and _is_the_servers(error):
+        if error and _is_server_fault(error):
             span.set_attribute("error.type", error.reason)
             span.set_status(StatusCode.ERROR)
         span.end(self._epoch_ns(time.monotonic()))
@@ -90,6 +90,6 @@ def _exporter() -> SpanExporter:
     raise ValueError(f"the OTLP protocol must be grpc or http/protobuf, not {protocol!r}")
 
 
-def _is_the_servers(error: ServiceError) -> bool:
+def _is_server_fault(error: ServiceError) -> bool:
     is_late = isinstance(error, DeadlineExceeded) and not isinstance(error, SlowSender)
     return is_late or isinstance(error, Unavailable) or error.reason == ServiceError.reason

@@ -16,18 +16,20 @@ U = TypeVar("U")
 
 @dataclass(slots=True)
 class Results(Generic[T]):
+    """The encoded answers of a request's steps, in order."""
+
     answers: list[T] = field(default_factory=list)
     tokens: int = 0
     truncated: list[int] = field(default_factory=list)
     """The indices of the texts that were cut."""
     warning: str | None = None
-    """The first that a step gave."""
+    """The first warning that a step gave."""
 
 
 async def run_steps(
     request: Request, steps: Iterator[Step[T]], encode: Callable[[T], U], *, quick: bool = False
 ) -> Results[U]:
-    """Only one window is in the queue at a time, so other requests go between any two.
+    """Run steps and gather their answers. Other requests can run between any two windows.
 
     Each answer is passed through `encode` at once, and only that is kept. If the request is
     `quick`, making and finishing its steps is too little work for a thread.

@@ -1,1 +1,1 @@
-"""What travels over HTTP, and its codecs. Shared by the server, client and commands."""
+"""Messages and their codecs, which the server, the client and the commands share."""

@@ -99,7 +99,7 @@ def _nested_shape(name: str, punctuation: bytes) -> tuple[int, ...]:
 
 
 def _read_slice(name: str, part: bytes, count: int, dtype: DType) -> Array:
-    """Quick readings take what is surely right; the last takes the rest, or finds the fault."""
+    """Read `count` values, by a quick parser if one can, or else by one that names the fault."""
     text = b"[%b]" % part.translate(None, b"[]")
     if (values := _packed(text, dtype)) is not None and len(values) == count:
         return values
@@ -125,7 +125,7 @@ def _packed(text: bytes, dtype: DType) -> Array | None:
 
 
 def _non_finite(text: bytes) -> Array | None:
-    """NaN and infinity are read as null, which numpy takes as NaN, and then told apart."""
+    """Floats among which are NaN or infinity. Those are read as null, and then told apart."""
     if b"null" in text:
         return None
     with suppress(ValueError, OverflowError):

@@ -48,7 +48,7 @@ def _read_strings(name: str, data: memoryview, count: int, reserve: Reserve) -> 
 
 
 def read_texts(name: str, items: Sequence[bytes], reserve: Reserve) -> Array:
-    """Strings that came apart, not behind their lengths."""
+    """An array of text from separate UTF-8 strings, as gRPC's typed contents have them."""
     reserve(len(items) * _STRING_BYTES)
     return np.array([_text(name, item) for item in items], TEXT)
 
@@ -61,7 +61,7 @@ def _text(name: str, data: bytes | memoryview) -> str:
 
 
 def binary_view(array: Array) -> memoryview:
-    """What `write_binary` gives, without a copy where the array already lies that way."""
+    """What `write_binary` gives, but with no copy if the array is contiguous and native."""
     if array.dtype.hasobject or array.dtype.kind in "SUT" or not array.dtype.isnative:
         return memoryview(write_binary(array))
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data

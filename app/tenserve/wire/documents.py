@@ -15,7 +15,7 @@ from tenserve.wire.datatypes import Array
 T = TypeVar("T")
 
 Reserve: TypeAlias = Callable[[int], None]
-"""Is told of each allocation before it is made, and between slices of work. It raises to refuse."""
+"""A callback for the size of each allocation, and for 0 between slices. It raises to refuse."""
 
 # JSON has no NaN or infinity, but Python's clients write them. While a document is taken apart
 # they stand in as numbers that are well formed and that no type can hold.

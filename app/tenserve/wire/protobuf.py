@@ -32,9 +32,10 @@ def describe_file(
     package: str = PACKAGE,
     syntax: str = "proto3",
 ) -> descriptor_pb2.FileDescriptorProto:
-    """A message is its fields, as in `1 string name; 2 int64[] dims; 3 map<string, Other> more`.
+    """A .proto file's descriptor, from the fields of each message and the values of each enum.
 
-    If it begins with `oneof NAME:`, it holds only one of them.
+    Fields are written as `1 string name; 2 int64[] dims; 3 map<string, Other> more`. If they begin
+    with `oneof NAME:`, the message holds only one of them.
     """
     file = descriptor_pb2.FileDescriptorProto(name=name, package=package, syntax=syntax)
     for enum_name, values in enums.items():

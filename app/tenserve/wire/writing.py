@@ -15,11 +15,11 @@ from tenserve.wire.datatypes import TEXT, Array, integer_range
 
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _SLICE = 2**14
-_ITEMS_A_SLICE = 256
+_ITEMS_PER_SLICE = 256
 
 
 def write_json(document: Any, *, large: bool = False) -> bytes:
-    """With `large`, arrays are written a slice at a time, which lets other threads run."""
+    """A document as JSON. If `large`, arrays go a slice at a time, to let other threads run."""
     if not large:
         text = _dumps(document)
         if not _has_null(text):
@@ -48,8 +48,8 @@ def json_slices(value: Any) -> Iterator[bytes]:
 
 
 def _list_slices(items: Sequence[Any]) -> Iterator[bytes]:
-    for start in range(0, len(items), _ITEMS_A_SLICE):
-        part = items[start : start + _ITEMS_A_SLICE]
+    for start in range(0, len(items), _ITEMS_PER_SLICE):
+        part = items[start : start + _ITEMS_PER_SLICE]
         if not _holds_arrays(part[0]) and not _has_null(text := _dumps(part)):
             yield (b"," if start else b"[") + text[1:-1]
             continue

@@ -136,7 +136,7 @@ async def _stream(
     writer: Writer,
     error_form: Callable[[ServiceError], Any],
 ) -> None:
-    """The reply begins with the first token, so that what fails before it has a status."""
+    """Send events. The reply begins at the first token, so an earlier failure has a status."""
     failures: list[Exception] = []
 
     async def events(first: tuple[int, Delta]) -> AsyncIterator[bytes]:

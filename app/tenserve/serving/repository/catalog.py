@@ -13,7 +13,7 @@ T = TypeVar("T")
 
 
 class Catalog:
-    """It only remembers and looks up. A name from a request is only ever a key, never a path."""
+    """Entries by name and version. A name from a request is only ever a key, never a path."""
 
     def __init__(self) -> None:
         self.by_name: dict[str, dict[int, Entry]] = {}

@@ -30,10 +30,12 @@ class _Table(BaseModel):
 
 
 class Latest(_Table):
+    """The policy of serving only the highest few versions."""
+
     latest: int = Field(ge=1)
 
 
-class State(_Table):
+class StateInput(_Table):
     """An input that each step of a sequence takes from the step before."""
 
     output: str
@@ -55,7 +57,7 @@ class Control(_Table):
     false_true: tuple[float, float] = (0, 1)
 
 
-class Step(_Table):
+class PipelineStep(_Table):
     """One model of a pipeline. Each table maps the model's names to the pipeline's."""
 
     model: str
@@ -79,6 +81,8 @@ class Sample(_Table):
 
 
 class ModelConfig(ModelLimits, TaskConfig):
+    """All the settings of one model."""
+
     versions: Literal["all", "latest"] | Annotated[list[int], Field(min_length=1)] | Latest = "all"
     default_version: int | None = None
     """The version that answers when none is named; by default, the highest."""
@@ -87,17 +91,17 @@ class ModelConfig(ModelLimits, TaskConfig):
     queue_timeout: float | None = Field(default=None, gt=0)
     """Seconds that a request may wait before its run starts."""
 
-    state: dict[str, State] = Field(default_factory=dict)
+    state: dict[str, StateInput] = Field(default_factory=dict)
     controls: dict[str, Control] = Field(default_factory=dict)
     max_sequences: int = Field(default=4096, ge=1)
     max_state_memory: Size = ByteSize(2**28)
     sequence_timeout: float = Field(default=60, gt=0)
 
-    steps: list[Step] = Field(default_factory=list, max_length=256)
+    steps: list[PipelineStep] = Field(default_factory=list, max_length=256)
     outputs: list[str] = Field(default_factory=list)
     """A pipeline's outputs; by default, the values that no step reads."""
 
-    # What only Triton's file has reason to say.
+    # These come from `config.pbtxt`.
     reshapes: dict[str, Reshape] = Field(default_factory=dict)
     declared: dict[str, str] = Field(default_factory=dict)
     """The datatype of each input and output that it lists."""
@@ -143,7 +147,7 @@ def _triton_settings(path: Path, file: ModelFile) -> dict[str, Any]:
 
 
 def _toml_settings(path: Path) -> dict[str, Any]:
-    """A labels file and a warm-up request are named relative to it."""
+    """A TOML file's settings. It names labels files and a warm-up request relative to itself."""
     values = tomllib.loads(read_text(path))
     if isinstance(labels := values.get("labels"), dict):
         for output, names in labels.items():
@@ -156,6 +160,7 @@ def _toml_settings(path: Path) -> dict[str, Any]:
 
 @contextmanager
 def _blaming(path: Path) -> Iterator[None]:
+    """Turn the errors of reading a file into a `SetupError` that names it."""
     try:
         yield
     except ValidationError as error:

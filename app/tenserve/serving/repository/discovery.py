@@ -33,7 +33,7 @@ def discover(
 
 
 class Listing:
-    """One look at some folders. Each is read once, however many models it holds."""
+    """A cache of folders' contents, so that each is read once however many models it holds."""
 
     def __init__(self) -> None:
         self._folders: dict[Path, dict[str, list[str]]] = {}

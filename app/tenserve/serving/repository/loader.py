@@ -47,7 +47,7 @@ class Loader:
         *,
         is_alone: bool,
     ) -> ServedModel:
-        """Load and warm a model. Unless it `is_alone`, others' requests keep all but one thread.
+        """Load and warm a model. The warm-up uses one thread, or all of them if it `is_alone`.
 
         For a pipeline, `steps` holds the signature of each step's model.
         """

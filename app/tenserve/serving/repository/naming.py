@@ -26,7 +26,7 @@ class ModelFile:
     aliases: tuple[str, ...] = field(default=(), compare=False)
     """Other names that it answers to, such as its folder's."""
     is_tritons: bool = False
-    """Whether a `config.pbtxt` describes it. For a model that has no file, that is its path."""
+    """Whether a `config.pbtxt` describes it. If it has no model file, `path` is that one."""
 
     @property
     def folders(self) -> list[Path]:

@@ -19,7 +19,7 @@ from tenserve.errors import (
 from tenserve.serving.model import ServedModel
 from tenserve.serving.pipelines import Signature
 from tenserve.serving.repository.catalog import Catalog, selected
-from tenserve.serving.repository.config import Step, read_config
+from tenserve.serving.repository.config import PipelineStep, read_config
 from tenserve.serving.repository.discovery import Listing
 from tenserve.serving.repository.entries import Action, Entry, Found, State, reconcile
 from tenserve.serving.repository.loader import Loader
@@ -51,7 +51,7 @@ class Repository:
         self._scanner = Scanner(settings)
         self._loader = Loader(settings, waits_for_kernels=waits_for_kernels)
         self.catalog = Catalog()
-        self._waking: dict[tuple[str, int], asyncio.Task[ServedModel]] = {}
+        self._demand_loads: dict[tuple[str, int], asyncio.Task[ServedModel]] = {}
         self._awaits: dict[str, str] = {}
         """For each pipeline that is loading, the model that it waits for."""
         self._residency = Residency(self.catalog, settings.max_model_memory, self._close)
@@ -61,7 +61,7 @@ class Repository:
         self._closing: set[asyncio.Task[None]] = set()
         self._watcher: asyncio.Task[None] | None = None
         self.loaded = False
-        """Whether every model that was there at the start has had its turn."""
+        """Whether every model that was there at the start has been tried."""
 
         self._found = self._expect(self._scanner.scan())
         if not (self._found or self._scanner.must_fetch or settings.watch):
@@ -81,7 +81,7 @@ class Repository:
         return model
 
     async def index(self) -> list[tuple[str, int, Entry]]:
-        """All that is served, and all that the sources hold at this moment."""
+        """Every version that is served, or whose file is in the sources at this moment."""
         found = await self._scan()
         listed = {(f.name, f.version): Entry() for files in found.values() for f in files}
         for name, number, entry in self.catalog.entries():
@@ -90,7 +90,7 @@ class Repository:
         return [(name, number, listed[name, number]) for name, number in sorted(listed)]
 
     async def start(self) -> None:
-        """Give every model its turn. Raises `SetupError` if none loads and none can come later."""
+        """Try to load every model. Raises `SetupError` if none loads and none can come later."""
         if self._scanner.must_fetch:
             self._found = self._expect(await self._off_loop(self._scanner.fetch))
         for name, files in self._found.items():
@@ -207,7 +207,7 @@ class Repository:
             return next(filter(None, problems), None)
 
     def _on_demand(self, name: str, version: int) -> asyncio.Task[ServedModel]:
-        """The one load that all who ask for a version meanwhile wait for."""
+        """The task that loads a version. Requests that arrive meanwhile share it."""
 
         async def load() -> ServedModel:
             try:
@@ -217,15 +217,15 @@ class Repository:
                 if not (model := self.catalog.find(name, str(version))[2].model):
                     raise Unavailable(f"model {name!r} finds no room within --max-model-memory")
             finally:
-                del self._waking[name, version]
+                del self._demand_loads[name, version]
             # Even if the next load unloads it, it stays open for those who waited.
             model.acquire()
             asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, model.release)
             return model
 
-        if (name, version) not in self._waking:
-            self._waking[name, version] = asyncio.create_task(load())
-        return self._waking[name, version]
+        if (name, version) not in self._demand_loads:
+            self._demand_loads[name, version] = asyncio.create_task(load())
+        return self._demand_loads[name, version]
 
     async def _load(self, file: ModelFile, entry: Entry) -> None:
         started = time.monotonic()
@@ -259,12 +259,12 @@ class Repository:
             _log.error("%s %s: %s", file.name, outcome, error, exc_info=not expected)
             return
         if entry.model and entry.model.sequences is not None and model.sequences is not None:
-            model.sequences.succeed(entry.model.sequences)
+            model.sequences.note_reload(entry.model.sequences)
         seconds = time.monotonic() - started
         _log.info("%s version %d is ready (%.2f s)", file.name, file.version, seconds)
         await self._change(file.name, entry, partial(entry.fill, model))
 
-    async def _signature(self, pipeline: str, step: Step) -> Signature:
+    async def _signature(self, pipeline: str, step: PipelineStep) -> Signature:
         """What a step's model takes and gives. It is loaded first if it has not been."""
         name = awaited = self.catalog.canonical(step.model)
         while awaited != pipeline and awaited in self._awaits:

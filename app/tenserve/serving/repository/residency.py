@@ -15,6 +15,8 @@ _log = logging.getLogger(__name__)
 
 
 class Residency:
+    """Loads models one at a time, and unloads the least recently used to make room."""
+
     def __init__(
         self, catalog: Catalog, limit: int | None, close: Callable[[ServedModel], Awaitable[None]]
     ) -> None:

@@ -47,7 +47,7 @@ def other_backend(config: Any) -> str | None:
 
 
 def settings_of(config: Any, folder: Path) -> dict[str, Any]:
-    """Only what the file states. Raises `OSError` if a file that it names cannot be read."""
+    """The settings that a file states. Raises `OSError` if a file that it names is unreadable."""
     batch = [-1] if config.max_batch_size else []
     tensors = [*config.input, *config.output]
     settings: dict[str, Any] = {

@@ -1,4 +1,4 @@
-"""When a queue takes no more."""
+"""Admission control: the decision to refuse a request because its model's queue is too long."""
 
 from tenserve.errors import Overloaded
 from tenserve.serving.scheduling.costs import smoothed

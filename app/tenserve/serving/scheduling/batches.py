@@ -16,12 +16,6 @@ from tenserve_engine import Estimate, RunResult
 class RowTicket(Ticket):
     """A call in a row lane, and the part of its answer that has been computed."""
 
-    __slots__ = (
-        *("arrived", "call", "computed", "estimate", "hold", "inspects", "needs_thread"),
-        *("output_bytes", "place", "reserved", "results", "rows_done", "rows_taken", "shape"),
-        *("short_of_room_since", "started"),
-    )
-
     def __init__(
         self,
         call: Call,
@@ -78,7 +72,7 @@ class Batch:
     rows: int
     size: int
     outputs: frozenset[str]
-    """All that any of its calls asks for."""
+    """The outputs that any of its calls asks for."""
     memory: int
     """The bytes that its run is known to need."""
     timeout: float = math.inf
@@ -120,9 +114,11 @@ class Batch:
 
 
 class BatchLimits(NamedTuple):
+    """The most that one batch may hold."""
+
     rows: int
     size: int
-    """In the unit of the head's `row_size`."""
+    """The total size of its rows, in the unit of `Shape.row_size`."""
     requests: int = sys.maxsize
 
 

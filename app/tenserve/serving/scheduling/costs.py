@@ -1,4 +1,4 @@
-"""What runs have cost, to predict what the next will."""
+"""Predicts the cost of a run from the measured costs of earlier ones."""
 
 from collections.abc import Hashable
 
@@ -25,7 +25,7 @@ class Costs:
             del self._rates[next(iter(self._rates))]
 
     def thread_seconds(self, kind: Hashable, size: int) -> float | None:
-        """The cost of a run, on the long side: a row never costs more in a larger batch."""
+        """A run's predicted cost. It errs high, since a row never costs more in a larger batch."""
         rates = self._rates.get(kind)
         if rates is None:
             return None

@@ -47,7 +47,7 @@ class Dispatcher:
         return bool(self._runs)
 
     def wake(self, lane: Lane) -> None:
-        """Look at a lane whose queue has changed, after the requests that arrived together."""
+        """Note that a lane's queue has changed. Requests that arrived together queue first."""
         self._turns[lane] = None
         self._dispatch_soon()
 
@@ -113,7 +113,7 @@ class Dispatcher:
         return run
 
     def _share_threads(self) -> None:
-        """Runs in progress give threads up to a new one, and take those of one that has ended."""
+        """Divide the threads anew among the runs in progress, after one has started or ended."""
         runs = self._runs.values()
         shares = share_threads(self._capacity.threads, [run.usable_threads for run in runs])
         for run, threads in zip(runs, shares, strict=True):

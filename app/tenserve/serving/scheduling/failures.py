@@ -1,4 +1,4 @@
-"""What becomes of a run that failed: who is told what, and what is run again."""
+"""What follows a failed run: the batches to retry, and the error for its caller."""
 
 import logging
 from dataclasses import replace
@@ -16,7 +16,7 @@ _MEMORY_GROWTH = 4
 
 
 def retries(batch: Batch, error: Exception, memory: int, limits: ModelLimits) -> list[Batch]:
-    """The batches to run in place of one that failed with so much memory; none if it is at fault.
+    """The batches to retry after one failed with `memory` bytes; none if its call is at fault.
 
     Each is a smaller batch or has more memory, so in the end only the culprits fail.
     """

@@ -26,16 +26,12 @@ from tenserve_engine import (
 # A sequence sits steps out while this many of its tokens are unread.
 MAX_UNREAD_TOKENS = 32
 _ROOM_POLL_SECONDS = 0.05
+# Each token of a prompt delays its turn as if it had arrived this many seconds later.
 _PATIENCE_PER_TOKEN = 0.005
 
 
 class GenerationTicket(Ticket):
     """One sequence. It is settled when it has ended, and until then gathers tokens."""
-
-    __slots__ = (
-        *("arrived", "computed", "generation", "last_token_at", "notify", "options"),
-        *("priority", "prompt", "started", "unread"),
-    )
 
     def __init__(
         self,
@@ -81,12 +77,13 @@ class GenerationLane(Lane):
     def offer(self, ticket: GenerationTicket) -> None:
         ticket.settled.add_done_callback(lambda _: self.withdraw(ticket))
         try:
-            # Only to check it, so that a bad request does not first wait its turn.
+            # It is added only to validate it, so that a bad request is refused without a wait.
             if generation := self.generator.add(ticket.prompt, ticket.options):
                 self.generator.drop(generation)
         except InputError as error:
-            return ticket.settle(explained(error, self._name, self.limits))
-        return insort(self._waiting, ticket, key=attrgetter("priority"))
+            ticket.settle(explained(error, self._name, self.limits))
+        else:
+            insort(self._waiting, ticket, key=attrgetter("priority"))
 
     def withdraw(self, ticket: GenerationTicket) -> None:
         if ticket.generation:
@@ -104,10 +101,12 @@ class GenerationLane(Lane):
             return Demand(self._threads)
         return Demand(not_before=now + _ROOM_POLL_SECONDS) if self._waiting else None
 
-    def take(self, start: Start[Any], now: float) -> "Step":
-        return Step(self, dict(sorted(self._runnable().items(), key=lambda item: item[1].turn)))
+    def take(self, start: Start[Any], now: float) -> "GenerationStep":
+        return GenerationStep(
+            self, dict(sorted(self._runnable().items(), key=lambda item: item[1].turn))
+        )
 
-    def finish(self, step: "Step") -> None:
+    def finish(self, step: "GenerationStep") -> None:
         now, statistics = time.monotonic(), self._statistics
         if step.error:
             error = explained(step.error, self._name, self.limits)
@@ -153,7 +152,7 @@ class GenerationLane(Lane):
         }
 
 
-class Step:
+class GenerationStep:
     """One pass: a token for each sequence that is past its prompt, and a piece of the prompts."""
 
     def __init__(self, lane: GenerationLane, tickets: dict[Generation, GenerationTicket]) -> None:

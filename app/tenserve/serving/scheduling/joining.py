@@ -61,7 +61,7 @@ def joiners_for(engine: Model, packing: Packing) -> list[Joiner]:
 
 
 def packing_of(engine: Model) -> Packing:
-    """Whether the service packs a model's calls. It is slow the first time."""
+    """Whether the service packs a model's calls. The first call runs the proof, which is slow."""
     axes = engine.batching.input_axes
     if engine.batching.safe and all(_has_one_size(spec, axes[spec.name]) for spec in engine.inputs):
         return Packing(False, "its requests cannot differ in length, so they are simply joined")
@@ -175,7 +175,7 @@ class Pack:
 
     @staticmethod
     def _are_alike(parts: Sequence[Rows], concat: Concat) -> bool:
-        """Whether they can simply be joined, which costs less for each of them."""
+        """Whether the parts have equal shapes, in which case joining costs less than packing."""
         if len({part.shape.row_size for part in parts}) > 1:
             return False
         keys = {shape and shape.key for shape in (concat.classify(part.call) for part in parts)}

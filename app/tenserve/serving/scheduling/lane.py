@@ -1,4 +1,4 @@
-"""The seam between the dispatcher and each kind of work."""
+"""The interface between the dispatcher and each kind of work."""
 
 import asyncio
 from abc import ABC, abstractmethod

@@ -44,6 +44,8 @@ class Demand(NamedTuple):
 
 
 class Running(NamedTuple):
+    """A run in progress, and what it was given."""
+
     lane: Hashable
     threads: int
     memory: int
@@ -51,6 +53,8 @@ class Running(NamedTuple):
 
 
 class Start(NamedTuple, Generic[LaneKey]):
+    """The decision that a lane starts a run."""
+
     lane: LaneKey
     threads: int
     """The threads to size the work for."""
@@ -78,7 +82,7 @@ def next_start(
         if demand.memory > small and (
             memory_is_awaited or (counted and demand.memory > free_memory)
         ):
-            # Those behind it may take no more, or it could wait for ever.
+            # Later lanes may take no memory ahead of it, or it could wait for ever.
             memory_is_awaited = True
             continue
         start_at = demand.not_before

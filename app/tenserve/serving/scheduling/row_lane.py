@@ -36,7 +36,7 @@ _MIN_SPREAD_REQUESTS = 8
 # A run that is known to be this short costs less on the event loop than its trip to a thread.
 _QUICK_SECONDS = 0.001
 # A batch may take longer, since the loop spends more than this on each of its requests anyway.
-_QUICK_SECONDS_A_REQUEST = 0.0001
+_QUICK_SECONDS_PER_REQUEST = 0.0001
 # Should its data make it longer after all, these limits stop it, and a thread starts it afresh.
 _ON_LOOP_SECONDS = 0.01
 _ON_LOOP_BYTES = 4 * 2**20
@@ -71,14 +71,14 @@ class RowLane(Lane):
         self.costs = Costs()
         self._queue: list[RowTicket] = []
         self._retries: deque[Batch] = deque()
-        """What is left of failed batches. It goes before the queue."""
+        """Batches to run again after a failure. They go before the queue."""
         self._known: dict[Hashable, tuple[Shape, Estimate | None]] = {}
         self._no_estimate = Estimate(peak_bytes=0, output_bytes=0, threads=threads)
         self._shares_inputs = None in engine.batching.input_axes.values()
         self._turns = itertools.count()
         self._off_loop_until = 0.0
         self._unforeseen_memory = 0
-        """What recent runs needed beyond their estimates."""
+        """The memory that recent runs turned out to need, where that passed their estimates."""
 
     def __len__(self) -> int:
         return len(self._queue) + len(self._retries)
@@ -117,7 +117,7 @@ class RowLane(Lane):
         if self._queue[0].needs_thread or not (batch := self._next_batch(1, now)):
             return False
         cost = self.costs.thread_seconds(batch.kind, batch.size)
-        allowed = _QUICK_SECONDS + _QUICK_SECONDS_A_REQUEST * (len(batch.pieces) - 1)
+        allowed = _QUICK_SECONDS + _QUICK_SECONDS_PER_REQUEST * (len(batch.pieces) - 1)
         if (
             cost is None
             or cost > min(allowed, _ON_LOOP_SECONDS / 2)
@@ -180,7 +180,8 @@ class RowLane(Lane):
     def finish(self, run: "BatchRun") -> None:
         batch = run.batch
         if run.error:
-            return self._recover(batch, run.error, run.memory)
+            self._recover(batch, run.error, run.memory)
+            return
         self._statistics.count_run(batch.rows, run.seconds)
         if not batch.head.inspects:
             self.costs.record(batch.kind, batch.size, run.thread_seconds)
@@ -192,10 +193,9 @@ class RowLane(Lane):
             if piece.is_awaited:
                 piece.ticket.computed += run.seconds
                 self._deliver(piece, result, size)
-        return None
 
     def _signature(self, call: Call) -> Hashable:
-        """All that a call's shape and estimate follow from; None if its values count too."""
+        """The key under which a call's shape and estimate are cached; None if they cannot be."""
         if self._shares_inputs or len(call.inputs) != len(self._engine.inputs):
             return None
         try:
@@ -258,7 +258,7 @@ class RowLane(Lane):
                     ticket.settle(no_room())
 
     def _not_before(self, batch: Batch) -> float:
-        """When a batch that may yet grow has waited long enough for that."""
+        """The time at which a batch stops waiting to fill, under `batch_delay_ms`."""
         limits, head = self._limits, batch.head
         if not limits.batch_delay_ms or head.shape.key is None:
             return -math.inf
@@ -290,12 +290,15 @@ class RowLane(Lane):
         ticket.rows_done += stop - start
         ticket.output_bytes += size
         if ticket.output_bytes > self._limits.max_output_size:
-            return ticket.settle(self._too_much_output())
+            ticket.settle(self._too_much_output())
+            return
         if ticket.output_bytes > ticket.reserved:
             if not ticket.hold.try_reserve(ticket.output_bytes - ticket.reserved):
-                return ticket.settle(no_room())
+                ticket.settle(no_room())
+                return
             ticket.reserved = ticket.output_bytes
-        return ticket.settle() if ticket.rows_done == shape.rows else None
+        if ticket.rows_done == shape.rows:
+            ticket.settle()
 
     def _recover(self, batch: Batch, error: Exception, memory: int) -> None:
         if not any(piece.is_awaited for piece in batch.pieces):
