@@ -90,7 +90,7 @@ def test_a_model_comes_from_one_commit_and_outlasts_a_stalled_hub(hub):
     with serving("hf://org/tiny", "draft=hf://org/tiny@refs/pr/3/onnx/model.onnx") as server:
         assert [factor(server, "tiny"), factor(server, "draft")] == [1, 2]
     hub.is_stalled = True
-    with serving("hf://org/tiny", wait=False) as server:
+    with serving("hf://org/tiny", wait=False, env={"HF_HUB_ETAG_TIMEOUT": "3"}) as server:
         assert server.http.get("/v2/health/live").status_code == 200
         assert predict(server, "tiny", {}).status_code == 503
         wait_until(server.is_ready)

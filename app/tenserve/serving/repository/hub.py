@@ -21,7 +21,6 @@ _ADDRESS = re.compile(
     r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/[^/]+|[^/]*))?(?:/(.*))?", re.DOTALL
 )
 _USUAL_PATHS = ("model.onnx", "onnx/model.onnx", "model.rten")
-_PATIENCE_SECONDS = 10
 # An `external_data` entry as protobuf writes it: the key, then the length of the value.
 _LOCATION = re.compile(rb"\n\x08location\x12([\x80-\xff]?)([\x00-\x7f])")
 
@@ -62,10 +61,11 @@ def fetch(address: Address) -> Path:
 
 def _fetch_from_hub(address: Address) -> Path:
     import huggingface_hub
+    from huggingface_hub.constants import HF_HUB_ETAG_TIMEOUT
 
     repository = address.repository
     info = huggingface_hub.model_info(
-        repository, revision=address.revision, timeout=_PATIENCE_SECONDS
+        repository, revision=address.revision, timeout=HF_HUB_ETAG_TIMEOUT
     )
 
     def download(file: str) -> Path:
