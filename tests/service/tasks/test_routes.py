@@ -6,6 +6,8 @@ import inspect
 import json
 import math
 from concurrent.futures import ThreadPoolExecutor
+from datetime import date
+from decimal import Decimal
 
 import cohere
 import numpy as np
@@ -378,7 +380,8 @@ def test_both_clients_do_every_task(server, pipeline, tmp_path, kind):
         pictures = [tmp_path / "flag.png", saved(flag("blue"), "WEBP")]
         labelled = await done(client.classify("colours", pictures, top_k=1))
         assert [best["label"] for (best,) in labelled] == ["red", "blue"]
-        for records in (RECORDS, tmp_path / "rows.csv"):
+        from_database = [row | {"seen": date(2024, 5, 1), "paid": Decimal(5)} for row in RECORDS]
+        for records in (RECORDS, from_database, tmp_path / "rows.csv"):
             with pytest.warns(UserWarning, match="knows 'basic', but not '=basic'"):
                 predictions = await done(client.predict("churn", records))
             assert [row["output_label"] for row in predictions] == pipeline[1]
