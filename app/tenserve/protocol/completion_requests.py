@@ -7,6 +7,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct, field
 
 from tenserve.errors import InvalidRequest
+from tenserve.protocol.task_messages import texts_or_token_ids
 from tenserve.tasks.generation import Prompt, TextGenerator
 from tenserve.wire.messages import RequestParameters
 
@@ -16,11 +17,22 @@ _Count = Annotated[int, Meta(ge=0, le=2**31)]
 _Choices = Annotated[int, Meta(ge=1, le=MAX_CHOICES)]
 _Alternatives = Annotated[int, Meta(ge=0, le=20)]
 _Stop = Annotated[str, Meta(max_length=256)]
-_Refused = Annotated[Raw, Meta(description="Refused, unless it asks for nothing.")]
-_ASKS_FOR_NOTHING = {
+_Unsupported = Annotated[
+    Raw,
+    Meta(
+        description="Not supported: refused unless it is null, empty or off.",
+        extra_json_schema={"x-unsupported": True},
+    ),
+]
+_UNSET_VALUES = {
     *(b"", b"null", b"false", b"0", b"0.0", b"[]", b"{}", b'""', b'"none"'),
     *(b'{"type":"text"}', b'["text"]'),
 }
+
+
+def _is_set(value: Raw) -> bool:
+    """Whether a field that is not supported asks for something. Clients send many as defaults."""
+    return b"".join(bytes(value).split()) not in _UNSET_VALUES
 
 
 class Sampling(Struct, kw_only=True):
@@ -38,15 +50,20 @@ class Sampling(Struct, kw_only=True):
     stop: _Stop | Annotated[list[_Stop], Meta(max_length=16)] | None = None
     ignore_eos: Annotated[bool, Meta(description="Go on to max_tokens.")] | None = None
 
-    min_p: _Refused = field(default_factory=Raw)
-    use_beam_search: _Refused = field(default_factory=Raw)
-    response_format: _Refused = field(default_factory=Raw)
-    grammar: _Refused = field(default_factory=Raw)
-    guided_json: _Refused = field(default_factory=Raw)
+    min_p: _Unsupported = field(default_factory=Raw)
+    use_beam_search: _Unsupported = field(default_factory=Raw)
+    response_format: _Unsupported = field(default_factory=Raw)
+    grammar: _Unsupported = field(default_factory=Raw)
+    json_schema: _Unsupported = field(default_factory=Raw)
+    structured_outputs: _Unsupported = field(default_factory=Raw)
+    guided_json: _Unsupported = field(default_factory=Raw)
+    guided_regex: _Unsupported = field(default_factory=Raw)
+    guided_choice: _Unsupported = field(default_factory=Raw)
+    guided_grammar: _Unsupported = field(default_factory=Raw)
 
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
-            if isinstance(value, Raw) and b"".join(bytes(value).split()) not in _ASKS_FOR_NOTHING:
+            if isinstance(value, Raw) and _is_set(value):
                 raise InvalidRequest(f"{name} is not supported; leave it out")
 
     def prompts(
@@ -58,7 +75,10 @@ class Sampling(Struct, kw_only=True):
         is_continued: bool = True,
         **options: Any,
     ) -> list[Prompt]:
-        """So many prompts for each input. The keywords are further `GenerateOptions`."""
+        """`choices` prompts for each input, each with its own seed.
+
+        The other keywords are further `GenerateOptions`.
+        """
         asked = {
             "max_tokens": self.max_tokens,
             "temperature": self.temperature,
@@ -98,22 +118,29 @@ class OpenAIRequest(Sampling, kw_only=True):
 
 class ContentPart(Struct):
     type: str
-    text: str = ""
+    text: str | None = None
+
+    def plain(self) -> str:
+        if self.type != "text":
+            raise InvalidRequest(f"content of type {self.type!r:.60} is not supported, only text")
+        if self.text is None:
+            raise InvalidRequest("a content part of type 'text' has no text")
+        return self.text
 
 
 class Message(Struct):
     role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[ContentPart] | None = None
-    tool_calls: _Refused = field(default_factory=Raw)
+    tool_calls: _Unsupported = field(default_factory=Raw)
 
     def plain(self) -> dict[str, str]:
-        if self.role in ("tool", "function") or bytes(self.tool_calls) not in _ASKS_FOR_NOTHING:
+        if self.role in ("tool", "function") or _is_set(self.tool_calls):
             raise InvalidRequest("tools are not supported, and the messages hold a use of one")
+        if self.content is None and self.role != "assistant":
+            raise InvalidRequest(f"a message with the role {self.role!r} has no content")
         content = self.content or ""
         if isinstance(content, list):
-            if other := next((part.type for part in content if part.type != "text"), None):
-                raise InvalidRequest(f"content of type {other!r:.60} is not supported, only text")
-            content = "\n".join(part.text for part in content)
+            content = "\n".join(part.plain() for part in content)
         return {"role": "system" if self.role == "developer" else self.role, "content": content}
 
 
@@ -126,11 +153,12 @@ class ChatRequest(OpenAIRequest, kw_only=True):
     top_logprobs: _Alternatives | None = None
     chat_template_kwargs: dict[str, str | int | bool | None] | None = None
 
-    tools: _Refused = field(default_factory=Raw)
-    functions: _Refused = field(default_factory=Raw)
-    modalities: _Refused = field(default_factory=Raw)
-    audio: _Refused = field(default_factory=Raw)
-    web_search_options: _Refused = field(default_factory=Raw)
+    tools: _Unsupported = field(default_factory=Raw)
+    functions: _Unsupported = field(default_factory=Raw)
+    modalities: _Unsupported = field(default_factory=Raw)
+    audio: _Unsupported = field(default_factory=Raw)
+    web_search_options: _Unsupported = field(default_factory=Raw)
+    continue_final_message: _Unsupported = field(default_factory=Raw)
 
     def prompts_for(self, task: TextGenerator) -> list[Prompt]:
         messages = [message.plain() for message in self.messages]
@@ -154,14 +182,10 @@ class CompletionRequest(OpenAIRequest, kw_only=True):
     echo: bool | None = None
     logprobs: _Alternatives | None = None
     best_of: _Choices | None = None
-    suffix: _Refused = field(default_factory=Raw)
+    suffix: _Unsupported = field(default_factory=Raw)
 
     def inputs(self) -> list[str | list[int]]:
-        given: list[Any] = [self.prompt] if isinstance(self.prompt, str) else self.prompt
-        is_one_text = bool(given) and isinstance(given[0], int)
-        if any(isinstance(item, int) != is_one_text for item in given):
-            raise InvalidRequest("prompt must hold texts or token ids, but mixes the two")
-        inputs = [given] if is_one_text else given
+        inputs = texts_or_token_ids("prompt", self.prompt)
         if not 0 < len(inputs) * (self.n or 1) <= MAX_CHOICES:
             raise InvalidRequest(f"the prompts, times n, must number from 1 to {MAX_CHOICES}")
         return inputs

@@ -1,8 +1,8 @@
-"""The requests and replies of OpenAI's API."""
+"""OpenAI's embeddings, its list of models and its form of error."""
 
 import base64
 from collections.abc import Iterable
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 import numpy as np
@@ -15,6 +15,7 @@ from tenserve.protocol.task_messages import (
     Truncate,
     Truncated,
     check_count,
+    texts_or_token_ids,
     written,
 )
 from tenserve.wire.writing import write_json
@@ -63,12 +64,8 @@ class EmbeddingRequest(Struct):
     truncate: Truncate = None
 
     def texts(self) -> list[str | list[int]]:
-        given: list[Any] = [self.input] if isinstance(self.input, str) else self.input
-        is_one_text = bool(given) and isinstance(given[0], int)
-        texts = [given] if is_one_text else given
+        texts = texts_or_token_ids("input", self.input)
         check_count("input", texts)
-        if any(isinstance(item, int) != is_one_text for item in given):
-            raise InvalidRequest("input must hold texts or token ids, but mixes the two")
         return texts
 
     def encode_vector(self, vector: np.ndarray) -> bytes:
@@ -106,10 +103,10 @@ def embedding_list(
 
 
 def error_body(error: ServiceError) -> OpenAIError:
-    is_callers = isinstance(error, InvalidRequest | NotFound | AccessDenied)
+    is_client_error = isinstance(error, InvalidRequest | NotFound | AccessDenied)
     code = "invalid_api_key" if isinstance(error, BadKey) else error.reason
     param = None
     if isinstance(error, NotFound):
         code, param = "model_not_found", "model"
-    kind = "invalid_request_error" if is_callers else "server_error"
+    kind = "invalid_request_error" if is_client_error else "server_error"
     return OpenAIError(ErrorDetail(str(error), kind, param, code))

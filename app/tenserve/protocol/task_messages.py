@@ -70,6 +70,16 @@ def check_count(key: str, items: Sized) -> None:
         raise InvalidRequest(f"{key} must hold 1 to {MAX_INPUTS} items, but holds {len(items)}")
 
 
+def texts_or_token_ids(key: str, given: str | list[Any]) -> list[str | list[int]]:
+    """OpenAI's four forms of input as one list: a text, texts, a text's token ids, or several."""
+    if isinstance(given, str):
+        return [given]
+    is_one_text = bool(given) and isinstance(given[0], int)
+    if any(isinstance(item, int) != is_one_text for item in given):
+        raise InvalidRequest(f"{key} must hold texts or token ids, but mixes the two")
+    return [given] if is_one_text else given
+
+
 def _image_file(index: int, item: str | tuple[str, str]) -> bytes:
     if not isinstance(item, str):
         raise InvalidRequest(f"input {index} is a pair, but the model takes images")

@@ -20,7 +20,8 @@ from tenserve.tasks.tokenizer import special_tokens
 _MAX_STEPS = 1_000_000
 _MAX_LENGTH = 2**23
 _MAX_INTEGER_BITS = 2**12
-# It marks the assistant's words for training, and changes no text.
+_DEFAULT_VARIABLES = {"tools": None, "documents": None, "add_generation_prompt": True}
+# This tag marks the assistant's words for training, and changes no text.
 _GENERATION_TAG = re.compile(r"({%[-+]?\s*)(end)?generation\b")
 
 
@@ -60,7 +61,7 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Mapping[str, str]], variables: Mapping[str, Any]) -> str:
         """The prompt for the assistant's next turn. A failure is an `InvalidRequest`."""
-        given = {"tools": None, "add_generation_prompt": True, **variables, "messages": messages}
+        given = {**_DEFAULT_VARIABLES, **variables, "messages": messages}
         parts, length = [], 0
         try:
             with _limited():

@@ -26,6 +26,9 @@ class Detokenizer:
         """`before` holds the tokens of the text that this one continues, if any."""
         self._tokenizer, self._stops = tokenizer, stops
         self._tokens = list(before[-_CONTEXT_TOKENS:])
+        # A byte fallback decodes a whole run of bytes as invalid if it starts inside a character.
+        while tokenizer.decode(self._tokens).startswith(_PARTIAL):
+            del self._tokens[0]
         self._decoded = len(self._tokens)
         """How many of the tokens have become text."""
         self._held = ""

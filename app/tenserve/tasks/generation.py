@@ -167,9 +167,10 @@ class TextGenerator:
         options = self._options({name: x for name, x in asked.items() if x is not None})
         if options.max_tokens is None and len(tokens) + self._max_tokens < self.generator.context:
             options = replace(options, max_tokens=self._max_tokens)
+        stop_tokens = self._special_tokens_among(stops)
         if not ignore_eos:
-            options = replace(options, stop_tokens=self._stop_tokens)
-        return Prompt(tokens, options, stops, is_continued)
+            stop_tokens |= self._stop_tokens
+        return Prompt(tokens, replace(options, stop_tokens=stop_tokens), stops, is_continued)
 
     def completion(self, prompt: Prompt) -> Completion:
         before = prompt.tokens if prompt.is_continued else ()
@@ -177,10 +178,8 @@ class TextGenerator:
 
     def generate(self, prompt: Prompt) -> Iterator[Delta]:
         """One answer, on the calling thread. Raises `EngineError` if the engine does."""
-        generation, completion = (
-            self.generator.add(prompt.tokens, prompt.options),
-            self.completion(prompt),
-        )
+        completion = self.completion(prompt)
+        generation = self.generator.add(prompt.tokens, prompt.options)
         assert generation, "nothing else holds the cache"
         try:
             while not completion.finish:
@@ -197,6 +196,11 @@ class TextGenerator:
 
     def token_bytes(self, token: int) -> bytes:
         return token_bytes(self._tokenizer, token)
+
+    def _special_tokens_among(self, stops: Sequence[str]) -> set[int]:
+        """Special tokens are left out of the text, where a stop string could never match them."""
+        tokens = map(self._tokenizer.token_to_id, stops)
+        return {token for token in tokens if token is not None and not self.decode([token])}
 
     def _options(self, asked: Mapping[str, Any]) -> GenerateOptions:
         """A folder that does not sample is greedy, unless the request shapes the sampling."""

@@ -55,6 +55,13 @@ def test_sentencepiece_keeps_its_spaces():
     assert [token_bytes(tokenizer, token) for token in (1, 3)] == [b" one", b"\xc3"]
 
 
+def test_a_text_goes_on_from_a_prompt_that_ends_in_bytes():
+    vocabulary = {f"<0x{byte:02X}>": index for index, byte in enumerate("語".encode())}
+    tokenizer = Tokenizer(models.BPE(vocabulary, []))
+    tokenizer.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    assert pieces(tokenizer, [0, 1, 2], before=[0, 1, 2] * 2) == ["語"]
+
+
 @pytest.mark.parametrize(
     ("source", "text"),
     [
@@ -62,6 +69,7 @@ def test_sentencepiece_keeps_its_spaces():
         ("  {% for m in messages %}\n{{ m.role }}{% break %}\n{% endfor %}", "user"),
         ("a {%- generation -%} b {%- endgeneration %}", "ab"),
         ("{{ strftime_now('%%') }}{{ add_generation_prompt }}{{ tools is none }}", "%TrueTrue"),
+        ("{{ documents is none }}", "True"),
     ],
 )
 def test_templates_render_as_transformers_renders_them(source, text):
