@@ -37,7 +37,11 @@ class Architecture(Struct, frozen=True):
         count = self.max_position_embeddings or self.n_positions
         if count is None or count < 0:
             return None
-        return count - 2 if self.model_type in _OFFSET_POSITIONS else count
+        return count - self.first_position
+
+    @property
+    def first_position(self) -> int:
+        return 2 if self.model_type in _OFFSET_POSITIONS else 0
 
     @property
     def labels(self) -> list[str]:

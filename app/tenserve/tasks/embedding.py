@@ -2,10 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 from functools import partial
-from typing import Any, ClassVar
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from tenserve.errors import InvalidRequest, SetupError
 from tenserve.tasks.config import TaskConfig
@@ -20,7 +20,10 @@ TOKEN_OUTPUTS = ("token_embeddings", "last_hidden_state")
 SENTENCE_OUTPUTS = ("sentence_embedding", "text_embeds")
 
 
-class _Prompts(Struct):
+class _EmbeddingConfig(Struct):
+    """`config_sentence_transformers.json`."""
+
+    truncate_dim: Annotated[int, Meta(ge=1)] | None = None
     prompts: dict[str, str | None] | None = None
     default_prompt_name: str | None = None
 
@@ -54,7 +57,12 @@ class Embedder:
         choices = (config.normalize, modules.normalizes, bool(self._modes))
         self._normalizes = next(choice for choice in choices if choice is not None)
 
-        stated = folder.parse("config_sentence_transformers.json", _Prompts)
+        stated = folder.parse("config_sentence_transformers.json", _EmbeddingConfig)
+        if (kept := stated.truncate_dim) and kept != self._width:
+            # sentence-transformers cuts a vector last, and does not normalize it again.
+            self._layers += [normalize] if self._normalizes else []
+            self._layers.append(lambda vector: vector[:kept])
+            self._width, self._normalizes = min(kept, self._width or kept), bool(config.normalize)
         self._prompts = {name: text or "" for name, text in (stated.prompts or {}).items()}
         self._prompts |= config.prompts
         self._default_prompt = config.default_prompt_name or stated.default_prompt_name

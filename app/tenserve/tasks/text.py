@@ -99,6 +99,7 @@ class TextEncoder:
             for spec in model.inputs
             if spec.name not in _ROLES and spec.kind != "optional"
         }
+        self._first_position = Architecture.of(folder).first_position
         self._fixed_length = _fixed_length(model)
         if self._fixed_length and "mask" not in dict(self._roles).values():
             raise SetupError("the model takes one length of text, but has no attention_mask")
@@ -174,7 +175,7 @@ class TextEncoder:
             "ids": ids + [self._pad_id] * padding,
             "types": types + [0] * padding,
             "mask": [1] * len(ids) + [0] * padding,
-            "positions": range(len(ids) + padding),
+            "positions": range(self._first_position, self._first_position + len(ids) + padding),
         }
         inputs = {spec.name: np.array([rows[role]], spec.dtype) for spec, role in self._roles}
         return inputs | self._constants

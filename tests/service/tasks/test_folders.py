@@ -77,6 +77,11 @@ EMBEDDINGS = {
         unit(TOKENS[0]),
     ),
     "dense": (DENSE, {}, np.tanh(WEIGHT @ TOKENS[0] + WEIGHT[1, :2])),
+    "fewer dimensions": (
+        {"config_sentence_transformers.json": {"truncate_dim": 3}},
+        {},
+        unit(TOKENS.mean(0))[:3],
+    ),
     "overridden": (
         pooled(pooling_mode="cls"),
         {"pooling": "max", "normalize": True},
@@ -129,7 +134,9 @@ def test_an_export_of_one_length_is_padded_and_the_padding_not_pooled(tmp_path):
 
 
 def test_roberta_has_two_positions_fewer(tmp_path):
-    loaded = Loaded(tmp_path, "embedder", text_files("Model", model_type="roberta"))
+    model = encoder(tokens="int64[b, s] input_ids, int64[b, s] position_ids")
+    loaded = Loaded(tmp_path, "embedder", text_files("Model", model_type="roberta"), model)
+    assert next(loaded.task.embed(["a"])).inputs["position_ids"].tolist() == [[2, 3, 4]]
     assert loaded.task.describe()["max_length"] == LIMIT - 2
 
 
