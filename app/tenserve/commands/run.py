@@ -1,7 +1,6 @@
 """`tenserve run`: run a model on texts, images, records or tensors, with no server."""
 
 import sys
-import time
 from pathlib import Path
 from typing import Annotated
 
@@ -52,24 +51,26 @@ def run(
         str | None, typer.Option(metavar="NAME", help="The prompt to embed the texts with.")
     ] = None,
     top_k: Annotated[
-        int | None, typer.Option(min=1, help="Keep this many labels, entities or documents.")
+        int | None,
+        typer.Option(min=1, help="Keep this many labels, entities, documents or candidate tokens."),
     ] = None,
     max_tokens: Annotated[
         int | None, typer.Option(min=1, help="Generate at most this many tokens.")
     ] = None,
     temperature: Annotated[
-        float | None, typer.Option(min=0, help="That of generation; by default, the folder's.")
+        float | None,
+        typer.Option(min=0, help="The sampling temperature; by default, the folder's."),
     ] = None,
     seed: Annotated[int | None, typer.Option(help="Make sampling repeatable.")] = None,
     encoding: Annotated[
-        str | None, typer.Option(help="That of CSV and text files, such as cp1251.")
+        str | None, typer.Option(help="The encoding of CSV and text files, such as cp1251.")
     ] = None,
 ) -> None:
     """Run a model on texts, images, a CSV file, tensors or generated inputs, with no server."""
     from tenserve.commands import run_files, run_report, run_sources
     from tenserve.commands.model_file import locate
     from tenserve.commands.terminal import reporting_errors
-    from tenserve_engine import RunOptions, available_threads, load
+    from tenserve_engine import available_threads, load
 
     dims = parse_dims(dim)
     if dims and inputs:
@@ -94,8 +95,16 @@ def run(
             config = read_config(file, ModelLimits())
             abilities = load_abilities(loaded, file.path, config, config.max_kv_cache)
             if isinstance(decoder := abilities.task, TextGenerator):
-                options = {"max_tokens": max_tokens, "temperature": temperature, "seed": seed}
-                return run_generation.answer(decoder, sources, options, output, as_json=as_json)
+                options = {
+                    "max_tokens": max_tokens,
+                    "temperature": temperature,
+                    "top_k": top_k,
+                    "seed": seed,
+                }
+                run_generation.answer(
+                    decoder, sources, options, output, encoding=encoding, as_json=as_json
+                )
+                return
             choices = run_tasks.Choices(
                 columns=column or (),
                 query=query,
@@ -108,7 +117,8 @@ def run(
             )
             task = run_tasks.TaskRun(loaded, config, abilities, sources, choices)
             if not (repeat > 1 or profile or trace_nan or (value and not task.is_records)):
-                return run_tables.write_table(task.table(), output, as_json=as_json)
+                run_tables.write_table(task.table(), output, as_json=as_json)
+                return
             given = task.first_inputs()
         elif sources:
             arguments = [(source.name, source.data) for source in sources]
@@ -117,30 +127,16 @@ def run(
             given = loaded.example_inputs(dims)
         if suffix == ".csv":
             raise _bad_output("tensors go in a .npz, .npy or .json file")
-        wanted = value or asked
 
-        is_warm = repeat > 1 or profile
-        if is_warm:
-            loaded.run(given, outputs=wanted)
-        times, profiles = [], []
-        for _ in range(repeat):
-            start = time.perf_counter()
-            result = loaded.run(given, outputs=wanted, options=RunOptions(profile=profile))
-            times.append(time.perf_counter() - start)
-            profiles.append(result.profile or ())
-
-        report = run_report.Report(given, result, times, is_warm, is_generated=not inputs)
-        if profile:
-            report.profile = run_report.mean_profile(profiles)
-        if trace_nan:
-            report.traced = loaded.run(given, outputs=wanted, options=RunOptions(trace_nan=True))
+        report = run_report.measure(
+            loaded, given, value or asked, repeat=repeat, profile=profile, trace_nan=trace_nan
+        )
         if output:
-            run_files.write_outputs(output, result)
+            run_files.write_outputs(output, report.outputs)
         if as_json:
             report.print_json(with_outputs=output is None)
         else:
-            report.print_tables()
-    return None
+            report.print_tables(is_generated=not inputs)
 
 
 def _bad_output(problem: str) -> typer.BadParameter:

@@ -1,11 +1,11 @@
 """Answers a prompt with a decoder, in this process."""
 
-import json
 import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tenserve.commands.run_files import replacing
 from tenserve.commands.run_sources import Source
 from tenserve.commands.terminal import CommandError, ascii_json, note
 from tenserve.logs import printable
@@ -18,12 +18,15 @@ def answer(
     options: Mapping[str, Any],
     output: Path | None,
     *,
+    encoding: str | None,
     as_json: bool,
 ) -> None:
-    """The sources make one message to a chat model, or one text for any other to continue."""
+    """Join the sources into one message for a chat model, or one text for another to continue."""
     if output and output.suffix.lower() != ".json":
         raise CommandError("an answer goes in a .json file, or redirect the text with >")
-    text = "\n\n".join(map(_text_of, sources))
+    if other := next((each for each in sources if each.kind in ("image", "tensors")), None):
+        raise CommandError(f"a prompt is made of text, but {other.name:.100} is not text")
+    text = "\n\n".join(source.read_text(encoding) for source in sources)
     if task.has_chat:
         tokens = task.chat_tokens([{"role": "user", "content": text}], {})
     else:
@@ -35,19 +38,12 @@ def answer(
             print(_safe(delta.text) if sys.stdout.isatty() else delta.text, end="", flush=True)
     document = ascii_json({"text": "".join(parts), "finish_reason": delta.finish})
     if output:
-        output.write_text(f"{document}\n")
+        with replacing(output) as file:
+            file.write(f"{document}\n".encode())
     else:
         print(document if as_json else "")
     if delta.finish == "length" and not as_json:
         note("note: the answer reached its limit of tokens; --max-tokens sets that")
-
-
-def _text_of(source: Source) -> str:
-    data = source.read()
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise CommandError(f"{source.name:.100} is not UTF-8 text: {error}") from None
 
 
 def _safe(text: str) -> str:

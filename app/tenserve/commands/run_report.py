@@ -1,6 +1,7 @@
-"""What `tenserve run` prints."""
+"""Times a run on tensors for `tenserve run`, and prints its report."""
 
 import statistics
+import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
@@ -15,7 +16,7 @@ from tenserve.commands.terminal import (
     print_table,
     spell_seconds,
 )
-from tenserve_engine import NodeTime, RunResult, ValueSpec
+from tenserve_engine import Model, NodeTime, RunOptions, RunResult, ValueSpec
 
 _LISTED_ELEMENTS = 12
 _LISTED_STEPS = 15
@@ -28,7 +29,6 @@ class Report:
     outputs: Mapping[str, Any]
     times: Sequence[float]
     is_warm: bool
-    is_generated: bool
     profile: Sequence[NodeTime] | None = None
     traced: RunResult | None = None
 
@@ -42,10 +42,10 @@ class Report:
             document["first_nan"] = self.traced.first_nan and asdict(self.traced.first_nan)
         print(ascii_json(document))
 
-    def print_tables(self) -> None:
+    def print_tables(self, *, is_generated: bool) -> None:
         print_line(self._timing(), "bold")
         inputs = [(name, _type_of(value)) for name, value in self.inputs.items()]
-        print_table("Generated inputs" if self.is_generated else "Inputs", inputs)
+        print_table("Generated inputs" if is_generated else "Inputs", inputs)
         outputs = [(name, _type_of(v), _contents(v)) for name, v in self.outputs.items()]
         print_table("Outputs", outputs)
         if self.profile:
@@ -67,7 +67,35 @@ class Report:
         return f"Ran {len(self.times)} times: median {median}, from {extremes}"
 
 
-def mean_profile(profiles: Sequence[Sequence[NodeTime]]) -> list[NodeTime]:
+def measure(
+    model: Model,
+    inputs: Mapping[str, Any],
+    outputs: Sequence[str] | None,
+    *,
+    repeat: int,
+    profile: bool,
+    trace_nan: bool,
+) -> Report:
+    """Run the model `repeat` times. Repeated or profiled runs follow one that warms up."""
+    is_warm = repeat > 1 or profile
+    if is_warm:
+        model.run(inputs, outputs=outputs)
+    times, profiles = [], []
+    for _ in range(repeat):
+        start = time.perf_counter()
+        result = model.run(inputs, outputs=outputs, options=RunOptions(profile=profile))
+        times.append(time.perf_counter() - start)
+        profiles.append(result.profile or ())
+
+    report = Report(inputs, result, times, is_warm)
+    if profile:
+        report.profile = _mean_profile(profiles)
+    if trace_nan:
+        report.traced = model.run(inputs, outputs=outputs, options=RunOptions(trace_nan=True))
+    return report
+
+
+def _mean_profile(profiles: Sequence[Sequence[NodeTime]]) -> list[NodeTime]:
     seconds: defaultdict[NodeTime, float] = defaultdict(float)
     for profile in profiles:
         for step in profile:
@@ -84,8 +112,8 @@ def _print_profile(steps: Sequence[NodeTime]) -> None:
             rows[_LISTED_STEPS:] = [(f"{len(rest)} more", "", sum(row[2] for row in rest))]
         shares = [(*row, row[2] / (total or 1)) for row in rows]
         cells = [
-            (first, second, spell_seconds(time), f"{share:.1%}", "#" * round(share * _BAR_WIDTH))
-            for first, second, time, share in shares
+            (first, second, spell_seconds(spent), f"{share:.1%}", "#" * round(share * _BAR_WIDTH))
+            for first, second, spent, share in shares
         ]
         print_table(title, cells, header=[*header, "time", "share", ""], numeric=[2, 3])
 

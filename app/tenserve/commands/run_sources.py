@@ -1,8 +1,9 @@
-"""Tells the texts, images and tables among the arguments of `tenserve run` from tensors."""
+"""Identifies each argument of `tenserve run` as text, an image, a table or tensors."""
 
 import json
 import os
 import re
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
@@ -11,7 +12,9 @@ import msgspec
 import numpy as np
 
 from tenserve.commands.run_files import looks_like_json
+from tenserve.commands.terminal import CommandError
 from tenserve.errors import InvalidRequest
+from tenserve.tasks.csv_file import detect_encoding
 from tenserve.tasks.image_files import image_format
 from tenserve.tasks.signature import takes_text
 from tenserve.wire.documents import read_json
@@ -38,6 +41,16 @@ class Source(NamedTuple):
     def read(self) -> bytes:
         return Path(self.name).read_bytes() if self.data is None else self.data
 
+    def read_text(self, encoding: str | None) -> str:
+        """`encoding` is that of files. An argument's own text is in the system's."""
+        if self.kind == "text":
+            encoding = sys.getfilesystemencoding()
+        data = self.read()
+        try:
+            return data.decode(encoding or detect_encoding(data)).removeprefix("\ufeff")
+        except (UnicodeError, LookupError) as error:
+            raise CommandError(f"{self.name:.100} is not text: {error}") from None
+
 
 def identify(model: Model, argument: str, stdin: bytes) -> Source:
     if argument == "-":
@@ -54,30 +67,39 @@ def _by_content(model: Model, name: str, data: bytes) -> Source:
         return Source("tensors", name, data)
     if image_format(data):
         return Source("image", name, data)
-    start = data[:4096].decode(json.detect_encoding(data), "ignore")
-    opens_json = not start or (
-        looks_like_json(start) and not re.match(r'\s*".*"\s*\S', start, re.S)
-    )
-    if name.lower().endswith(".json") or opens_json:
+    is_text = takes_text(model)
+    if name.lower().endswith(".json") or not data or _is_json(data, may_be_text=is_text):
         return _json(model, name, data)
-    return Source("lines" if takes_text(model) else "csv", name, data)
+    return Source("lines" if is_text else "csv", name, data)
+
+
+def _is_json(data: bytes, *, may_be_text: bool) -> bool:
+    """Whether a file is meant as JSON, even if it is malformed."""
+    start = data[:4096].decode(json.detect_encoding(data), "ignore")
+    if may_be_text:
+        # A line of text may well start with a bracket or a quote, or be a number.
+        return bool(re.match(r'\s*(\{\s*"|\[\s*[\[{"])', start)) or _is_container(data)
+    is_quoted_cell = re.match(r'\s*".*"\s*\S', start, re.DOTALL)
+    return looks_like_json(start) and not is_quoted_cell
+
+
+def _is_container(data: bytes) -> bool:
+    try:
+        return isinstance(json.loads(data), dict | list)
+    except (ValueError, RecursionError):
+        return False
 
 
 def _inline(model: Model, argument: str) -> Source:
     data = os.fsencode(argument)
     if not takes_text(model):
-        return (
-            _json(model, argument, data)
-            if looks_like_json(argument)
-            else Source("tensors", argument)
-        )
+        if looks_like_json(argument):
+            return _json(model, argument, data)
+        return Source("tensors", argument)
     with suppress(InputError):
         if "=" in argument and model.spec(argument.partition("=")[0]):
             return Source("tensors", argument)
-    with suppress(ValueError):
-        if isinstance(json.loads(argument), dict | list):
-            return _json(model, argument, data)
-    return Source("text", argument, data)
+    return _json(model, argument, data) if _is_container(data) else Source("text", argument, data)
 
 
 def _json(model: Model, name: str, data: bytes) -> Source:

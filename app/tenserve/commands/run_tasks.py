@@ -14,7 +14,7 @@ from tenserve.errors import InvalidRequest
 from tenserve.tasks.classification import Reranker, TextClassifier, ranked
 from tenserve.tasks.column_names import find_columns
 from tenserve.tasks.config import TaskConfig
-from tenserve.tasks.csv_file import CsvFile, detect_encoding
+from tenserve.tasks.csv_file import CsvFile
 from tenserve.tasks.embedding import Embedder
 from tenserve.tasks.entities import EntityTagger
 from tenserve.tasks.images import ImageClassifier
@@ -127,15 +127,11 @@ class TaskRun:
     def _plain_texts(self) -> tuple[_Inputs, Iterable[Any]]:
         texts: list[str] = []
         for source in self._sources:
-            data = source.read()
-            try:
-                text = data.decode(self._choices.encoding or detect_encoding(data))
-            except (UnicodeError, LookupError) as error:
-                raise CommandError(f"{source.name:.100} is not text: {error}") from None
+            text = source.read_text(self._choices.encoding)
             if source.kind == "text":
                 texts.append(text)
             else:
-                lines = io.StringIO(text.removeprefix("\ufeff"), newline=None)
+                lines = io.StringIO(text, newline=None)
                 texts += [line.removesuffix("\n") for line in lines if line.strip()]
         return _Inputs(["text"], ([text] for text in texts), len(texts)), texts
 
@@ -144,10 +140,12 @@ class TaskRun:
         names = self._choices.columns or ["text"]
         file.find_header(names)
         try:
-            is_only = len(file.header) == 1 and not self._choices.columns
-            places = [0] if is_only else find_columns(names, file.header, source.name)
+            places = find_columns(names, file.header, source.name)
         except InvalidRequest as error:
-            raise CommandError(f"{error}; choose with --column") from None
+            if self._choices.columns or not file.find_only_column():
+                raise CommandError(f"{error}; choose with --column") from None
+            places = [0]
+            note(f"note: the first row, {file.header[0]!r:.60}, is taken as the column's name")
         picked = ([line.cells[place] for place in places] for line in file.lines())
         return _table_inputs(file), (tuple(texts) if texts[1:] else texts[0] for texts in picked)
 

@@ -29,7 +29,7 @@ class Line(NamedTuple):
 
 
 class CsvFile:
-    """Its table is found by `find_header` or `find_matrix`, and can then be read many times."""
+    """A file whose table is located by one of the `find_` methods, and can then be read often."""
 
     def __init__(
         self, data: bytes, encoding: str | None = None, check: Callable[[], None] = lambda: None
@@ -59,6 +59,18 @@ class CsvFile:
         """Take the first row that has the most of `names`, under the delimiter that gives most."""
         self._find(lambda cells: len(match_names(names, cells)), len(names))
         self._skipped += 1
+
+    def find_only_column(self) -> bool:
+        """Take the first row as the header, unless some delimiter splits it or most other rows."""
+        for delimiter in _DELIMITERS:
+            with suppress(_Malformed):
+                rows = islice(self._rows(delimiter), _ROWS_SEARCHED)
+                splits = [len(cells) > 1 for _, cells in rows]
+                if splits[:1] == [True] or 2 * sum(splits) > len(splits):
+                    return False
+        # Texts hold a tab less often than any other delimiter.
+        self._delimiter, self._skipped, self.header = "\t", 1, next(self._rows("\t")).cells
+        return True
 
     def find_matrix(self, width: int | None, *, is_text: bool) -> None:
         """Take the first row that is no title. It is a header unless it holds numbers."""

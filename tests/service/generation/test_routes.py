@@ -148,6 +148,12 @@ def test_stop_strings_and_end_tokens(client):
     assert ended.usage.completion_tokens == 1
 
 
+def test_a_special_token_can_be_a_stop_string(client, tokenizer):
+    forced = {str(tokenizer.token_to_id("<|im_start|>")): 100}
+    answer = chat(client, logit_bias=forced, stop="<|im_start|>")
+    assert (answer.choices[0].finish_reason, answer.usage.completion_tokens) == ("stop", 1)
+
+
 def test_completions_take_texts_and_ids_and_score_their_prompts(client, tokenizer, greedy):
     prompt, tokens, logprobs = greedy
     create = client.completions.create
@@ -194,6 +200,9 @@ PICTURE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"messages": [{"role": "user", "content": [PICTURE]}]}, "'image_url' is not supported"),
         ({"messages": [{"role": "user", "content": "\x01" * 600}]}, "614 tokens.*holds 512"),
         ({"messages": [{"role": "user", "content": "x" * 10**6}]}, "1000000 characters.*512"),
+        ({"messages": [{"role": "user", "text": "Hi"}]}, "'user' has no content"),
+        ({"messages": [{"role": "user", "content": [{"type": "text"}]}]}, "has no text"),
+        ({"extra_body": {"guided_choice": ["a", "b"]}}, "guided_choice is not supported"),
         ({"max_tokens": 510}, "510 more.*holds 512"),
         ({"temperature": -1}, "temperature"),
         ({"messages": []}, "messages"),
@@ -211,6 +220,12 @@ def test_what_asks_for_nothing_is_accepted(client):
     plain = {"tools": [], "response_format": {"type": "text"}, "user": "u", "stop": None}
     answer = chat(client, messages=[{"role": "user", "content": parts}], **plain)
     assert answer.choices == chat(client).choices
+
+
+def test_a_pretty_printers_empty_list_asks_for_nothing(server):
+    messages = [*HELLO, {"role": "assistant", "content": None, "tool_calls": []}, *HELLO]
+    body = json.dumps({"model": "genai", "messages": messages, "max_tokens": 1})
+    assert server.http.post("/v1/chat/completions", content=body.replace("[]", "[ ]")).is_success
 
 
 def test_every_route_needs_the_key(server):
@@ -289,6 +304,7 @@ def test_the_command_answers_a_prompt(folder, client):
         "Héllo 😀",
         "--max-tokens",
         "9",
+        *("--temperature", "5", "--top-k", "1"),
     ]
     done = subprocess.run(words, capture_output=True, timeout=PATIENCE)
     expected = chat(client, max_tokens=9, logit_bias={}).choices[0].message.content

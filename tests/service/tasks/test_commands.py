@@ -124,6 +124,29 @@ def test_run_embeds_lines_and_says_which_were_cut():
     np.testing.assert_allclose(vectors[0], mean / np.linalg.norm(mean), atol=1e-6)
 
 
+@pytest.mark.parametrize("first", ["[12:00] good", '"good"', "42", "{name} is good"])
+def test_a_file_of_texts_may_start_like_json(first):
+    Path("texts.txt").write_text(f"{first}\n")
+    assert table(tenserve("run sentiment texts.txt").stdout)[1][0] == first
+
+
+def test_the_encoding_of_files_is_not_that_of_arguments():
+    Path("texts.txt").write_bytes("кино".encode("cp1251"))
+    rows = table(tenserve("run sentiment texts.txt café --encoding cp1251").stdout)
+    assert [row[0] for row in rows] == ["text", "кино", "café"]
+
+
+def test_an_only_column_may_hold_delimiters_and_its_header_is_named():
+    Path("one.csv").write_text('review\ngood; good\n"bad, bad"\na | b\nfilm\n')
+    ran = tenserve("run sentiment one.csv")
+    texts = ["review", "good; good", "bad, bad", "a | b", "film"]
+    assert [row[0] for row in table(ran.stdout)] == texts
+    assert "the first row, 'review', is taken as the column's name" in ran.stderr
+
+    Path("titled.csv").write_text("Reviews\nid;review\n1;good\n")
+    assert "it has 'id', 'review'" in tenserve("run sentiment titled.csv", 1).stderr
+
+
 def test_a_text_can_be_looked_into_and_tensors_still_work():
     from_text = tenserve("run sentiment good --value logits --json").stdout
     tensors = "input_ids=[[2,5,3]] attention_mask=[[1,1,1]] token_type_ids=[[0,0,0]]"
