@@ -1,7 +1,7 @@
 // The form for generation: a conversation or, with no chat template, a text to continue.
 
 import { accepted, fromNetwork } from "./api.js";
-import { fill, h } from "./dom.js";
+import { fill, h, sleep } from "./dom.js";
 import { copyButton } from "./files.js";
 import * as format from "./format.js";
 import { stored } from "./storage.js";
@@ -12,7 +12,7 @@ const FOLLOW_PX = 40;
 const PAUSE_MS = 15;
 
 export function chatForm(model, runner) {
-  const { chat: isChat, temperature: usualTemperature, max_tokens: usualLength } = model.task;
+  const { chat: isChat, temperature: defaultTemperature, max_tokens: defaultLength } = model.task;
   const message = isChat
     ? textField(model, "Message", "Name three rivers.")
     : textField(model, "Text to continue", "Once upon a time");
@@ -22,12 +22,12 @@ export function chatForm(model, runner) {
   const temperature = numberField("Temperature", {
     min: 0,
     step: "any",
-    placeholder: usualTemperature,
+    placeholder: defaultTemperature,
   });
-  const length = numberField("Most tokens", { min: 1, placeholder: usualLength });
+  const length = numberField("Max tokens", { min: 1, placeholder: defaultLength });
   // Each turn is `{role, content, note}`.
-  const history = stored(model, "conversation");
-  const earlierTurns = () => (isChat && history.get()) || [];
+  const conversation = stored(model, "conversation");
+  const earlierTurns = () => (isChat && conversation.get()) || [];
 
   function requestFor(turns) {
     const number = (field) => (field.value() ? Number(field.value()) : undefined);
@@ -69,8 +69,8 @@ export function chatForm(model, runner) {
         }
         answer.note = meter.report(usage);
         view.update(answer);
-        if (isChat)
-          history.set([...turns, { ...answer, note: usage ? answer.note : "unfinished" }]);
+        const note = usage ? answer.note : "unfinished";
+        if (isChat) conversation.set([...turns, { ...answer, note }]);
       }
       if (!finish) throw new Error("The stream ended before the answer did.");
     } finally {
@@ -80,7 +80,7 @@ export function chatForm(model, runner) {
   }
 
   function startAgain() {
-    history.set([]);
+    conversation.set([]);
     runner.clear();
   }
 
@@ -160,6 +160,6 @@ async function* eventsOf(response) {
       .filter((event) => event.startsWith("data: {"))
       .map((event) => JSON.parse(event.slice("data: ".length)));
     // A fast model would otherwise keep the page from painting, and from hearing Stop.
-    await new Promise((resume) => setTimeout(resume, PAUSE_MS));
+    await sleep(PAUSE_MS);
   }
 }

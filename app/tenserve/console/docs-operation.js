@@ -3,7 +3,7 @@
 import { fromNetwork } from "./api.js";
 import { explanation, prose, schemaView, typeOf } from "./docs-schema.js";
 import { fill, h } from "./dom.js";
-import { copyButton, fileButton, saveButton } from "./files.js";
+import { copyButton, fileButton, fileSlot, saveButton } from "./files.js";
 import * as format from "./format.js";
 import { indented, respaced } from "./json.js";
 import { createRunner } from "./runner.js";
@@ -82,10 +82,10 @@ function tryForm(operation, runner) {
   );
 }
 
-/** A parameter that may repeat takes one value a line. */
+/** A parameter that may repeat takes one value per line. */
 function parameterField({ name, in: place, required, description, example, schema = {} }) {
   const isList = typeOf(schema).startsWith("list");
-  const attributes = { required, spellcheck: "false", placeholder: isList && "One a line" };
+  const attributes = { required, spellcheck: "false", placeholder: isList && "One per line" };
   const box = schema.enum
     ? h(
         "select",
@@ -113,32 +113,19 @@ function bodyField(content, onfile) {
     types.map((type) => h("option", type)),
   );
   const box = h("textarea", { "aria-label": "Body", spellcheck: "false" });
-  const note = h("p.held.muted");
-  let file;
+  const slot = fileSlot(box, onfile);
 
   function showExample() {
     const { example, examples = {} } = content[choice.value];
     const value = example ?? Object.values(examples)[0]?.value ?? "";
     box.value = typeof value === "string" ? value : respaced(JSON.stringify(value));
-    useFile(undefined);
-  }
-
-  function useFile(chosen) {
-    file = chosen;
-    [box.hidden, note.hidden] = [Boolean(file), !file];
-    const remove = h(
-      "button.quiet",
-      { type: "button", onclick: () => useFile(undefined) },
-      "Remove",
-    );
-    fill(note, file && [`${file.name}: ${format.bytes(file.size)} `, remove]);
-    onfile();
+    slot.use(undefined);
   }
 
   showExample();
-  const top = h("div.actions.body-tools", choice, fileButton("From file", null, useFile));
-  const contents = () => ({ body: file ?? (box.value || undefined), type: choice.value });
-  return { element: h("div.field", top, box, note), contents };
+  const top = h("div.actions.body-tools", choice, fileButton("From file", null, slot.use));
+  const contents = () => ({ body: slot.file() ?? (box.value || undefined), type: choice.value });
+  return { element: h("div.field", top, box, slot.note), contents };
 }
 
 /** Shows a response as it arrives, since some are streams. */

@@ -4,6 +4,8 @@ import { h } from "./dom.js";
 import * as format from "./format.js";
 import { disclosure } from "./widgets.js";
 
+// A maximum from here up only keeps a number within its type, and is not worth showing.
+const MAX_INT32 = 2 ** 31 - 1;
 const LIMITS = {
   default: "default",
   minimum: "at least",
@@ -42,6 +44,7 @@ export function explanation(description, schema) {
   const facts = Object.assign({}, ...(choicesOf(schema) ?? []), schema);
   const limits = Object.entries(LIMITS)
     .filter(([key]) => facts[key] != null && facts[key] !== "")
+    .filter(([key]) => key !== "maximum" || facts.maximum < MAX_INT32)
     .map(([key, words]) => `${words} ${format.exact(facts[key])}`);
   const text = description ?? facts.description;
   const hasAny = text || limits.length > 0;
@@ -71,8 +74,15 @@ function fieldList(api, { properties, required = [], description }) {
     const heading = objects.length ? disclosure(line, unfold) : h("div.line", line);
     return h("li", heading, explanation(undefined, schema));
   };
+  const fields = Object.entries(properties);
+  const unsupported = fields.filter(([, schema]) => schema["x-unsupported"]).map(([name]) => name);
+  const supported = fields
+    .filter(([name]) => !unsupported.includes(name))
+    .sort(([a], [b]) => required.includes(b) - required.includes(a));
+  const refusal = `Not supported, and refused unless null, empty or off: ${unsupported.join(", ")}.`;
   return [
     description && h("p.explanation", prose(description)),
-    h("ul.schema", Object.entries(properties).map(item)),
+    h("ul.schema", supported.map(item)),
+    unsupported.length > 0 && h("p.explanation.muted", refusal),
   ];
 }

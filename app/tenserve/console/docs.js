@@ -4,18 +4,19 @@ import { fetchOpenApi } from "./api.js";
 import { operationBody } from "./docs-operation.js";
 import { fill, h } from "./dom.js";
 import { showProblem } from "./problems.js";
-import "./tools.js";
+import { showSidebar } from "./sidebar.js";
 import { disclosure, wrapping } from "./widgets.js";
 
 const VERSION_PART = "/versions/{version}";
 const byId = (id) => document.getElementById(id);
+const sidebar = showSidebar("Routes", { href: "./", label: "Console" });
 
 async function load() {
   try {
     render(await fetchOpenApi());
     openLinked();
   } catch (error) {
-    showProblem(byId("routes"), error, load);
+    showProblem(byId("sections"), error, load);
   }
 }
 
@@ -31,12 +32,12 @@ function render(api) {
         operations.map((operation) => entry(api, operation)),
       ),
     );
-  fill(byId("routes"), sections.map(section));
+  fill(byId("sections"), sections.map(section));
   fill(
-    byId("sections"),
+    sidebar.list,
     sections.map(([tag]) => h("li", h("a", { href: `#${tag}` }, tag))),
   );
-  fill(byId("server-version"), api.info.version);
+  fill(sidebar.version, api.info.version);
 }
 
 /** A model's route and its twin for one version are one operation, whose version is optional. */

@@ -19,6 +19,32 @@ export function fileButton(label, accept, onfile) {
   return [quietButton(label, () => picker.click()), picker];
 }
 
+/** Lets a file stand in for the text of `box`, which is hidden behind `note` meanwhile. */
+export function fileSlot(box, onchange) {
+  const note = h("p.held.muted", { hidden: true });
+  let file;
+
+  function use(chosen) {
+    file = chosen;
+    [box.hidden, note.hidden] = [Boolean(file), !file];
+    const remove = quietButton("Remove", () => use(undefined));
+    fill(note, file && [`${file.name}: ${format.bytes(file.size)} `, remove]);
+    onchange();
+  }
+
+  return { note, use, file: () => file };
+}
+
+/** Hands `onfile` each file that is dropped on `element`. */
+export function acceptDrops(element, onfile) {
+  element.addEventListener("dragover", (event) => event.preventDefault());
+  element.addEventListener("drop", (event) => {
+    if (!event.dataTransfer.files.length) return;
+    event.preventDefault();
+    onfile(event.dataTransfer.files[0]);
+  });
+}
+
 /** A file's text. Unlike `file.text()`, a FileReader follows the byte-order mark of UTF-16. */
 export function textOf(file) {
   return new Promise((resolve, reject) => {

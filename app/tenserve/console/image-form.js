@@ -2,7 +2,7 @@
 
 import { pathOf } from "./api.js";
 import { fill, h } from "./dom.js";
-import { fileButton } from "./files.js";
+import { acceptDrops, fileButton } from "./files.js";
 import * as format from "./format.js";
 import { answerCard, fetchAnswer } from "./result.js";
 import { stored } from "./storage.js";
@@ -17,9 +17,8 @@ export function imageForm(model, runner) {
   const preview = h("div.preview");
   const chosen = () => (draft.get() instanceof File ? draft.get() : undefined);
 
-  function take(event, transfer) {
-    event.preventDefault();
-    if (transfer.files.length) use(transfer.files[0]);
+  function paste({ clipboardData: { files } }) {
+    if (files.length) use(files[0]);
   }
 
   function use(file) {
@@ -55,13 +54,14 @@ export function imageForm(model, runner) {
   if (chosen()) showPreview(chosen());
   const zone = h(
     "div.drop",
-    { tabindex: 0, onpaste: (event) => take(event, event.clipboardData) },
+    { tabindex: 0, onpaste: paste },
     preview,
     h("p.muted", "Drop or paste a JPEG, PNG or WebP picture here."),
     fileButton("Choose a picture", "image/jpeg,image/png,image/webp", use),
   );
   const element = taskForm("Request", zone, submit);
-  element.ondragover = (event) => event.preventDefault();
-  element.ondrop = (event) => take(event, event.dataTransfer);
+  acceptDrops(element, use);
+  // A picture that is dragged as a link would otherwise replace the page.
+  element.addEventListener("drop", (event) => event.preventDefault());
   return { element };
 }

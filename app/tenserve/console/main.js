@@ -7,10 +7,11 @@ import { askForKey } from "./key.js";
 import { modelPage, stateOf } from "./model-page.js";
 import { watchRepository } from "./repository.js";
 import { currentRoute, linkBackTo, linkTo, redirect } from "./route.js";
-import "./tools.js";
+import { showSidebar } from "./sidebar.js";
 import { empty } from "./widgets.js";
 
 const byId = (id) => document.getElementById(id);
+const sidebar = showSidebar("Models", { href: "docs", label: "API" });
 
 let entries = null;
 let lastAnswered, lastError;
@@ -40,7 +41,7 @@ function onError(error) {
 
 async function showServerVersion() {
   const server = await fetchServer().catch(() => ({}));
-  fill(byId("server-version"), server.version);
+  fill(sidebar.version, server.version);
 }
 
 /** The version that the address names if it is still there, or else the one that answers. */
@@ -92,7 +93,7 @@ function newsOf(entry, route, before) {
 }
 
 function renderList(chosen, tab, isNewName) {
-  const hadFocus = byId("models").contains(document.activeElement);
+  const hadFocus = sidebar.list.contains(document.activeElement);
   const versions = Map.groupBy(entries, (entry) => entry.name);
   const items = entries.map((entry) => {
     const { word, tone } = stateOf(entry);
@@ -108,8 +109,8 @@ function renderList(chosen, tab, isNewName) {
     );
     return h("li", link);
   });
-  fill(byId("models"), items);
-  const current = byId("models").querySelector("[aria-current]");
+  fill(sidebar.list, items);
+  const current = sidebar.list.querySelector("[aria-current]");
   if (hadFocus) current?.focus();
   if (isNewName) current?.scrollIntoView({ block: "nearest", inline: "center" });
 }

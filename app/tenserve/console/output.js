@@ -9,9 +9,9 @@ import { bars, pager } from "./widgets.js";
 
 const MAX_BARS = 12;
 const TOP_COUNT = 5;
-const VALUES_A_PAGE = 48;
-const ROWS_A_PAGE = 12;
-const COLUMNS_A_PAGE = 48;
+const VALUES_PER_PAGE = 48;
+const ROWS_PER_PAGE = 12;
+const COLUMNS_PER_PAGE = 48;
 
 /** `spec` is absent for an intermediate value. */
 export function outputView(name, value, spec) {
@@ -72,12 +72,12 @@ function chart({ rows: [{ cells }], nameOf }, columns) {
 function valueList(count, entryAt) {
   const list = h("ol.values");
   const draw = (start) => {
-    const entries = range(start, VALUES_A_PAGE, count).map(entryAt);
+    const entries = range(start, VALUES_PER_PAGE, count).map(entryAt);
     const item = ([place, cell]) => h("li", h("span.muted", place), h("span", spell(cell)));
     fill(list, entries.map(item));
   };
   draw(0);
-  return [list, pager("values", count, VALUES_A_PAGE, draw)];
+  return [list, pager("values", count, VALUES_PER_PAGE, draw)];
 }
 
 function rowTable({ rows, width, nameOf, hasBest, bestTitle, bestOf }) {
@@ -86,10 +86,10 @@ function rowTable({ rows, width, nameOf, hasBest, bestTitle, bestOf }) {
 
   function draw(row = firstRow, column = firstColumn) {
     [firstRow, firstColumn] = [row, column];
-    const columns = range(firstColumn, COLUMNS_A_PAGE, width);
+    const columns = range(firstColumn, COLUMNS_PER_PAGE, width);
     const titles = ["Row", hasBest && bestTitle, ...columns.map(nameOf)];
     const head = titles.map((title) => title !== false && h("th", { scope: "col" }, title));
-    const body = rows.slice(firstRow, firstRow + ROWS_A_PAGE).map(({ path, cells }) => {
+    const body = rows.slice(firstRow, firstRow + ROWS_PER_PAGE).map(({ path, cells }) => {
       const [best] = hasBest ? largestIn(cells, 1) : [];
       return h(
         "tr",
@@ -103,8 +103,8 @@ function rowTable({ rows, width, nameOf, hasBest, bestTitle, bestOf }) {
 
   draw();
   const pagers = [
-    pager("rows", rows.length, ROWS_A_PAGE, (row) => draw(row)),
-    pager("columns", width, COLUMNS_A_PAGE, (column) => draw(firstRow, column)),
+    pager("rows", rows.length, ROWS_PER_PAGE, (row) => draw(row)),
+    pager("columns", width, COLUMNS_PER_PAGE, (column) => draw(firstRow, column)),
   ];
   return [h("div.sheet", { tabindex: 0 }, table), pagers.some(Boolean) && h("div.pagers", pagers)];
 }

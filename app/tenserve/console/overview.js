@@ -1,10 +1,10 @@
-// What a model wants, whether it batches, and what its file holds.
+// A model's task and signature, whether it batches, and what its file holds.
 
 import { fetchModel } from "./api.js";
 import { fill, h } from "./dom.js";
 import * as format from "./format.js";
 import { linkTo } from "./route.js";
-import { bars, card, facts, figure, growing } from "./widgets.js";
+import { bars, card, facts, figure, growing, notice } from "./widgets.js";
 
 export function overviewView(model) {
   const element = h("div", summary(model));
@@ -50,10 +50,11 @@ function summary(model) {
       "div.columns",
       h(
         "div.stack",
+        model.task && taskCard(model.task),
         card("Inputs", signature(model.inputs)),
         card("Outputs", signature(model.outputs)),
         card("Batching", h("p.verdict", { "data-safe": batching.safe }, batching.reason)),
-        packing.packs && card("Packing", h("p", packing.reason)),
+        packing.packs && card("Packing", h("p.verdict", { "data-safe": true }, packing.reason)),
       ),
       h(
         "div.stack",
@@ -64,6 +65,30 @@ function summary(model) {
         card("File", facts([["Format", metadata.format], ...file])),
       ),
     ),
+  );
+}
+
+function taskCard(task) {
+  const tokens = (count) => count && format.plural(count, "token");
+  const names = (items) => items?.length > 0 && growing(items, 12, (shown) => shown.join(", "));
+  const pooling = task.pooling === "model" ? "by the model itself" : task.pooling;
+  const settings = [
+    ["Name", task.name],
+    ["Max length", tokens(task.max_length)],
+    ["Max answer", tokens(task.max_tokens)],
+    ["Image size", task.image_size?.join(" × ")],
+    ["Dimensions", task.dimensions],
+    ["Pooling", pooling && `${pooling}${task.normalize ? ", normalized" : ""}`],
+    ["Prompts", names(Object.keys(task.prompts ?? {}))],
+    ["Labels", names(task.labels)],
+  ];
+  const assumed =
+    "The folder does not say how to pool, so the mean is used. " +
+    "If that is wrong, set pooling in the model's TOML file.";
+  return card(
+    "Task",
+    facts(settings.filter(([, value]) => value)),
+    task.pooling_assumed && notice("plain", assumed),
   );
 }
 

@@ -1,14 +1,14 @@
 // The form for records: rows pasted from a spreadsheet, or a CSV file. The server reads either.
 
 import { fetchExample, pathOf } from "./api.js";
-import { fill, h } from "./dom.js";
-import { delimited, fileButton } from "./files.js";
+import { h } from "./dom.js";
+import { acceptDrops, delimited, fileButton, fileSlot } from "./files.js";
 import * as format from "./format.js";
 import { parseJson } from "./json.js";
 import { outputView } from "./output.js";
 import { answerCard, fetchAnswer } from "./result.js";
 import { keptField, taskForm } from "./task-form.js";
-import { growing, notice, quietButton } from "./widgets.js";
+import { growing, notice } from "./widgets.js";
 
 /** A model takes rows if it names its columns, or if its one input is a matrix of fixed width. */
 export function takesRows({ columns, inputs }) {
@@ -21,31 +21,19 @@ export function tableForm(model, runner) {
   const names = model.columns?.map((column) => column.name);
   const box = h("textarea.mono", { wrap: "off", spellcheck: "false" });
   const rows = keptField(model, "Rows, as CSV or pasted from a spreadsheet", box);
-  const note = h("p.held.muted", { hidden: true });
-  let file;
+  // A file goes to the server as it is, whatever its encoding.
+  const slot = fileSlot(rows.element, runner.outdate);
 
   async function fillInExample() {
     const example = await fetchExample(model, []).catch(() => new Map());
     const cells = [...example.values()].flatMap((json) => [parseJson(json)].flat(Infinity));
-    if (!rows.isEdited())
-      box.value = delimited(
-        [names, cells].filter((row) => row?.length),
-        ",",
-      );
-  }
-
-  /** A file goes to the server as it is, whatever its encoding. */
-  function useFile(chosen) {
-    file = chosen;
-    [rows.element.hidden, note.hidden] = [Boolean(file), !file];
-    const remove = quietButton("Remove", () => useFile(undefined));
-    fill(note, file && [`${file.name}: ${format.bytes(file.size)} `, remove]);
-    runner.outdate();
+    const lines = [names, cells].filter((row) => row?.length);
+    if (!rows.isEdited()) box.value = delimited(lines, ",");
   }
 
   function submit() {
-    const options = file
-      ? { body: file, type: "text/csv" }
+    const options = slot.file()
+      ? { body: slot.file(), type: "text/csv" }
       : { body: rows.value(), type: "text/csv; charset=utf-8" };
     runner.run(async (run) => {
       const reply = await fetchAnswer(run, `${pathOf(model)}/predict`, options);
@@ -55,18 +43,13 @@ export function tableForm(model, runner) {
 
   fillInExample();
   const columnList = (shown) => h("p.muted.small", `Columns: ${shown.join(", ")}`);
-  const fields = [rows.element, note, names && growing(names, 30, columnList)];
+  const fields = [rows.element, slot.note, names && growing(names, 30, columnList)];
   const element = taskForm(
-    ["Request", fileButton("From file", ".csv,.tsv,.txt", useFile)],
+    ["Request", fileButton("From file", ".csv,.tsv,.txt", slot.use)],
     fields,
     submit,
   );
-  element.addEventListener("dragover", (event) => event.preventDefault());
-  element.addEventListener("drop", (event) => {
-    if (!event.dataTransfer.files.length) return;
-    event.preventDefault();
-    useFile(event.dataTransfer.files[0]);
-  });
+  acceptDrops(element, slot.use);
   return { element };
 }
 
@@ -78,9 +61,10 @@ function predictionsView(model, { predictions, warning }) {
       predictions.map((row) => row[spec.name]),
       spec,
     );
+  const count = format.plural(predictions.length, "row");
   return [
     warning && notice("warn", warning),
-    h("p.muted.small", format.plural(predictions.length, "row"), ", numbered from 0"),
+    h("p.muted.small", count, predictions.length > 1 && ", numbered from 0"),
     growing(given, 6, (shown) => shown.map(view)),
   ];
 }

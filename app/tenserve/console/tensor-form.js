@@ -23,7 +23,7 @@ export function tensorForm(model, runner) {
   const outputs = h("textarea.mono", {
     id: "outputs",
     rows: 1,
-    placeholder: "All. Or name values, one a line",
+    placeholder: "All. Or name values, one per line",
     spellcheck: "false",
   });
   const traceNan = h("input", { type: "checkbox" });

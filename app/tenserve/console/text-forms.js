@@ -8,7 +8,7 @@ import { answerCard, fetchAnswer } from "./result.js";
 import { keptField, taskForm, textField, truncationNotice } from "./task-form.js";
 import { bars, growing } from "./widgets.js";
 
-const TEXTS = "Texts, one a line";
+const TEXTS = "Texts, one per line";
 const MAX_COMPARED = 32;
 const VECTORS = { type: "float32", datatype: "FP32", shape: [], isEmbedding: true };
 
@@ -38,7 +38,7 @@ export function rerankForm(model, runner) {
   const query = textField(model, "Query", "Where is Paris?");
   const example =
     "Bread needs yeast.\nParis is the capital of France.\nThe Seine flows through it.";
-  const texts = textField(model, "Documents, one a line", example);
+  const texts = textField(model, "Documents, one per line", example);
   return textForm(model, runner, [query, texts], () => {
     const documents = texts.lines();
     const row = ({ index, relevance_score: score }) => ({

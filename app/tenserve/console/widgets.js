@@ -48,7 +48,10 @@ export function figure(label, value, note) {
   return h("div.figure", h("span.eyebrow", label), h("strong", value), h("span.muted", note));
 }
 
-/** A horizontal bar chart of `{label, note, value, text, href}` rows. A whole bar is `full` or more. */
+/**
+ * A horizontal bar chart of `{label, note, value, text, href}` rows. A whole bar stands for `full`,
+ * or for the largest value if that is more.
+ */
 export function bars(rows, full = 0) {
   const largest = rows.reduce((most, row) => Math.max(most, row.value), full) || 1;
   const items = rows.map(({ label, note, value, text, href }) => {
@@ -60,7 +63,7 @@ export function bars(rows, full = 0) {
       h("span.amount", text),
     );
   });
-  return h("ol.bars", items);
+  return h("ol.bars", { "data-scaled": full > 0 }, items);
 }
 
 /** Renders the first `step` items, with a button that adds more. */

@@ -16,7 +16,7 @@ from tests.support.oracle import parse
 from tests.support.server import serving
 from tests.support.task_folders import write_folders
 
-TEXTS = "Texts, one a line"
+TEXTS = "Texts, one per line"
 SUM = "g (float[n] age, float[n] income) => (float[n] total) { total = Add(age, income) }"
 
 
@@ -60,6 +60,13 @@ def test_texts_get_their_similarities(tasks, page):
     expect(page.get_by_label("input_ids")).to_be_visible()
     page.get_by_role("radio", name="Similarity").check()
     expect(page.get_by_label(TEXTS)).to_have_value(f"good film\n\nbad cafe\n{HTML}")
+
+
+def test_the_overview_gives_the_task_and_says_what_was_assumed(tasks, page):
+    page.goto(f"{tasks.url}/#model=embedder")
+    card = page.locator(".card", has=page.get_by_role("heading", name="Task"))
+    expect(card.locator("dd")).to_contain_text(["embedding", "16 tokens", "4", "mean", "query"])
+    expect(card).to_contain_text("does not say how to pool")
 
 
 def test_documents_are_ranked(tasks, page):
@@ -130,7 +137,7 @@ def test_a_table_is_pasted_or_uploaded(tasks, page):
 
 def test_a_chat_streams_keeps_its_turns_and_stops(tasks, page, errors):
     open_form(page, tasks, "chat")
-    page.get_by_label("Most tokens").fill("6")
+    page.get_by_label("Max tokens").fill("6")
     page.get_by_label("Message").fill(HTML)
     page.keyboard.press("Enter")
     expect(page.locator(".rate").last).to_contain_text("6 tokens")
@@ -142,13 +149,13 @@ def test_a_chat_streams_keeps_its_turns_and_stops(tasks, page, errors):
     expect(button(page, "Copied")).to_be_visible()
     assert page.evaluate("navigator.clipboard.readText()") == answer
 
-    page.get_by_label("Most tokens").fill("99999")
+    page.get_by_label("Max tokens").fill("99999")
     page.get_by_label("Message").fill("Go on")
     button(page, "Send").click()
     expect(page.get_by_role("alert")).to_contain_text("16,384")
     forgive(errors, "400")
 
-    page.get_by_label("Most tokens").fill("16000")
+    page.get_by_label("Max tokens").fill("16000")
     button(page, "Send").click()
     expect(page.locator(".rate").last).to_contain_text("tokens/s")
     button(page, "Stop").click()
@@ -162,7 +169,7 @@ def test_a_chat_streams_keeps_its_turns_and_stops(tasks, page, errors):
 
 def test_a_text_is_continued_and_generated_markup_stays_text(tasks, page):
     open_form(page, tasks, "base")
-    page.get_by_label("Most tokens").fill("3")
+    page.get_by_label("Max tokens").fill("3")
     button(page, "Send").click()
     expect(page.locator(".rate").last).to_contain_text("3 tokens")
     expect(page.locator(".curl")).to_contain_text("/v1/completions")
@@ -176,3 +183,11 @@ def test_a_text_is_continued_and_generated_markup_stays_text(tasks, page):
     expect(page.get_by_role("alert")).to_have_text("the time ran out")
     expect(page.locator("[data-role=assistant] .text")).to_have_text(HTML)
     assert page.locator("main img").count() == 0
+
+
+def test_the_docs_put_required_fields_first_and_unsupported_ones_on_one_line(tasks, page):
+    page.goto(f"{tasks.url}/docs#v1_chat_completions")
+    body = page.locator("#v1_chat_completions .media").first
+    expect(body.locator("li code:first-child")).to_contain_text(["model", "messages", "max_tokens"])
+    expect(body.locator("li", has_text="tools")).to_have_count(0)
+    expect(body.get_by_text("Not supported")).to_contain_text("tools")
