@@ -78,7 +78,7 @@ def _facts(file: ModelFile, model: Model | Description) -> dict[str, Any]:
 
 
 def _tensor_curl(url: str, model: Model, dims: Mapping[str, int]) -> str | None:
-    """A small request is spelled out. For a large one, the server supplies its own example."""
+    """A curl line for /predict. It spells a small example out, and fetches a large one."""
     post = f"curl {url}/predict -H 'Content-Type: application/json'"
     try:
         inputs = model.example_inputs(dims)

@@ -11,15 +11,15 @@ from tenserve.serving.repository.config import read_config
 from tenserve.serving.repository.naming import ModelFile
 from tenserve.settings import ModelLimits
 from tenserve.tasks.images import ImageClassifier
-from tenserve.tasks.loading import Description, load_abilities
+from tenserve.tasks.loading import TaskMetadata, load_abilities
 from tenserve_engine import Model
 
-NO_TASK: Description = {"task": None, "task_problem": None, "columns": None}
+NO_TASK: TaskMetadata = {"task": None, "task_problem": None, "columns": None}
 
 _CELLS = {"number": 0.5, "integer": 1, "boolean": True}
 
 
-def task_facts(file: ModelFile, model: Model) -> Description:
+def task_facts(file: ModelFile, model: Model) -> TaskMetadata:
     try:
         return load_abilities(model, file.path, read_config(file, ModelLimits())).describe()
     except SetupError as error:
@@ -27,7 +27,7 @@ def task_facts(file: ModelFile, model: Model) -> Description:
 
 
 def task_curl(task: Mapping[str, Any], name: str, server: str, model_url: str) -> list[str]:
-    """The first line works as it is."""
+    """curl lines for a task. The first works as it is, and any other needs a file."""
     if "chat" in task:
         path, body = generation_request(name, chat=task["chat"])
     else:

@@ -7,7 +7,7 @@ from tenserve.serving.repository.sources import resolve
 
 
 def locate(argument: str) -> ModelFile:
-    """Of several versions, the newest; of a `model.onnx` and its `model_*` variants, the first."""
+    """The model's file: its newest version, and `model.onnx` rather than a `model_*` variant."""
     found = discover([source := resolve(argument)])
     if not found:
         raise CommandError(f"there is no .onnx or .rten file in {argument!r}")

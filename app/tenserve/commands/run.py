@@ -105,7 +105,7 @@ def run(
                     decoder, sources, options, output, encoding=encoding, as_json=as_json
                 )
                 return
-            choices = run_tasks.Choices(
+            task_options = run_tasks.TaskOptions(
                 columns=column or (),
                 query=query,
                 prompt_name=prompt_name,
@@ -115,7 +115,7 @@ def run(
                 threads=threads or available_threads(),
                 shares_terminal=output is None and sys.stdout.isatty(),
             )
-            task = run_tasks.TaskRun(loaded, config, abilities, sources, choices)
+            task = run_tasks.TaskRun(loaded, config, abilities, sources, task_options)
             if not (repeat > 1 or profile or trace_nan or (value and not task.is_records)):
                 run_tables.write_table(task.table(), output, as_json=as_json)
                 return

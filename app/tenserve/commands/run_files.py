@@ -119,7 +119,7 @@ def _is_file(argument: str) -> bool:
 
 
 def _in_model_type(spec: ValueSpec, array: Array) -> Array:
-    """numpy saves float64 and int64 unless told otherwise, so convert what fits."""
+    """An array in the input's type, if it fits. numpy saves float64 and int64 by default."""
     dtype = spec.dtype
     if dtype is None or dtype == array.dtype or dtype.kind == "O" or array.dtype.kind not in "biuf":
         return array

@@ -28,7 +28,7 @@ class Row(NamedTuple):
     given: Sequence[str]
     """The cells that the input came with."""
     answer: Any
-    """As the server would give it."""
+    """The answer, as the server would give it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +45,7 @@ class Table:
 
 
 def write_table(table: Table, path: Path | None, *, as_json: bool) -> None:
-    """To a file, in the form that its name says, or else to stdout."""
+    """Write the answers to a file, in the form that its name says, or else to stdout."""
     suffix = path.suffix.lower() if path else ".json" if as_json else ".csv"
     if suffix == ".csv" and path:
         with replacing(path) as file, io.TextIOWrapper(file, table.encoding, newline="") as text:
@@ -94,10 +94,10 @@ def flatten(name: str, value: Any, labels: Sequence[str] = ()) -> dict[str, Any]
 
 
 def with_progress(rows: Iterable[Row], total: int, *, shares_terminal: bool) -> Iterator[Row]:
-    """Counts on stderr, once the run has taken a second."""
+    """Pass the rows on, and count them on stderr once the run has taken a second."""
     redraws = sys.stderr.isatty() and not shares_terminal
     started = time.monotonic()
-    due, has_spoken, done = started + _QUIET_SECONDS, False, 0
+    due, has_reported, done = started + _QUIET_SECONDS, False, 0
 
     def report(text: str, end: str) -> None:
         print(f"\r{text}\x1b[K" if redraws else text, end=end, file=sys.stderr, flush=True)
@@ -108,15 +108,16 @@ def with_progress(rows: Iterable[Row], total: int, *, shares_terminal: bool) -> 
                 left = (now - started) * (total - done) / done
                 outlook = f" of {total:,}, {left:.0f} s left" if total >= done else ""
                 report(f"row {done:,}{outlook}", "" if redraws else "\n")
-                due, has_spoken = now + (_TERMINAL_SECONDS if redraws else _LOG_SECONDS), True
+                due, has_reported = now + (_TERMINAL_SECONDS if redraws else _LOG_SECONDS), True
             yield row
     finally:
-        if has_spoken:
-            report(f"{done:,} rows in {time.monotonic() - started:.1f} s", "\n")
+        if has_reported:
+            noun = "row" if done == 1 else "rows"
+            report(f"{done:,} {noun} in {time.monotonic() - started:.1f} s", "\n")
 
 
 def _as_text(value: Any) -> str:
-    """An apostrophe keeps a spreadsheet from running a text as a formula."""
+    """A cell's text, after an apostrophe if a spreadsheet would run it as a formula."""
     if not isinstance(value, str):
         return "" if value is None or value != value else str(value)
     is_formula = _FORMULA.match(value) and not _SIGNED_NUMBER.fullmatch(value)
@@ -124,7 +125,7 @@ def _as_text(value: Any) -> str:
 
 
 def _with_new_names(header: Sequence[str], columns: Sequence[str]) -> list[str]:
-    """An input often has a column named `label` already."""
+    """The header and the answer's columns, which get a prefix where their names are taken."""
     names = list(header)
     for name in columns:
         while name in header:

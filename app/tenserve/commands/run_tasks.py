@@ -22,11 +22,11 @@ from tenserve.tasks.loading import Abilities
 from tenserve.tasks.steps import Step, next_window
 from tenserve_engine import Model
 
-_USUAL_TOP_K = 5
+_DEFAULT_TOP_K = 5
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choices:
+class TaskOptions:
     """The command's options that bear on tasks."""
 
     columns: Sequence[str]
@@ -55,11 +55,11 @@ class TaskRun:
         config: TaskConfig,
         abilities: Abilities,
         sources: Sequence[Source],
-        choices: Choices,
+        options: TaskOptions,
     ) -> None:
         self._model, self._config = model, config
         self._abilities = abilities
-        self._sources, self._choices = sources, choices
+        self._sources, self._options = sources, options
         kinds = {source.kind for source in sources}
         if len(sources) > 1 and not (kinds <= {"text", "lines"} or kinds == {"image"}):
             raise CommandError("give one table, or texts, or images, or tensors")
@@ -86,7 +86,7 @@ class TaskRun:
         rows: Iterable[Row] = with_progress(
             (Row(given, answer) for answer, given in zip(answers, inputs.given, strict=False)),
             inputs.total,
-            shares_terminal=self._choices.shares_terminal,
+            shares_terminal=self._options.shares_terminal,
         )
         task = self._abilities.task
         key = "results"
@@ -97,8 +97,8 @@ class TaskRun:
             key, spread = "embeddings", lambda vector: [flatten("embedding", vector)]
         elif isinstance(task, EntityTagger):
             spread = _spread_entities
-        elif isinstance(task, Reranker) and self._choices.query is not None:
-            rows, spread = _best_first(list(rows), self._choices.top_k), lambda result: [result]
+        elif isinstance(task, Reranker) and self._options.query is not None:
+            rows, spread = _ranked_rows(list(rows), self._options.top_k), lambda result: [result]
         return Table(
             key=key, header=inputs.header, rows=rows, spread=spread, encoding=inputs.encoding
         )
@@ -108,7 +108,7 @@ class TaskRun:
         if self._kind == "instances":
             return _Inputs([], repeat(()), 0), records.from_json(first.read())
         if self.is_records:
-            file = CsvFile(first.read(), self._choices.encoding)
+            file = CsvFile(first.read(), self._options.encoding)
             steps = records.from_csv(file)
             return _table_inputs(file), steps
         if isinstance(task, ImageClassifier):
@@ -120,14 +120,14 @@ class TaskRun:
     def _image_steps(self, task: ImageClassifier) -> Iterator[Step[Any]]:
         for source in self._sources:
             try:
-                yield from task.classify([source.read()], top_k=self._choices.top_k)
+                yield from task.classify([source.read()], top_k=self._options.top_k)
             except InvalidRequest as error:
                 raise CommandError(str(error).replace("image 0", source.name, 1)) from None
 
     def _plain_texts(self) -> tuple[_Inputs, Iterable[Any]]:
         texts: list[str] = []
         for source in self._sources:
-            text = source.read_text(self._choices.encoding)
+            text = source.read_text(self._options.encoding)
             if source.kind == "text":
                 texts.append(text)
             else:
@@ -136,13 +136,13 @@ class TaskRun:
         return _Inputs(["text"], ([text] for text in texts), len(texts)), texts
 
     def _csv_texts(self, source: Source) -> tuple[_Inputs, Iterable[Any]]:
-        file = CsvFile(source.read(), self._choices.encoding)
-        names = self._choices.columns or ["text"]
+        file = CsvFile(source.read(), self._options.encoding)
+        names = self._options.columns or ["text"]
         file.find_header(names)
         try:
             places = find_columns(names, file.header, source.name)
         except InvalidRequest as error:
-            if self._choices.columns or not file.find_only_column():
+            if self._options.columns or not file.find_only_column():
                 raise CommandError(f"{error}; choose with --column") from None
             places = [0]
             note(f"note: the first row, {file.header[0]!r:.60}, is taken as the column's name")
@@ -150,29 +150,29 @@ class TaskRun:
         return _table_inputs(file), (tuple(texts) if texts[1:] else texts[0] for texts in picked)
 
     def _text_steps(self, texts: Iterable[Any]) -> Iterator[Step[Any]]:
-        task, choices = self._abilities.task, self._choices
-        takes_pairs = isinstance(task, TextClassifier) and choices.query is None
-        if len(choices.columns) > (2 if takes_pairs else 1):
+        task, options = self._abilities.task, self._options
+        takes_pairs = isinstance(task, TextClassifier) and options.query is None
+        if len(options.columns) > (2 if takes_pairs else 1):
             raise CommandError(
                 f"this run takes {'two columns at most' if takes_pairs else 'one column'}"
             )
-        if isinstance(task, Reranker) and len(choices.columns) < 2:
-            if choices.query is None:
+        if isinstance(task, Reranker) and len(options.columns) < 2:
+            if options.query is None:
                 raise CommandError("a reranker needs --query, or a CSV file and two --column names")
-            return task.score(choices.query, texts)
-        if choices.query is not None:
+            return task.score(options.query, texts)
+        if options.query is not None:
             raise CommandError("--query is for rerankers")
         if isinstance(task, Embedder):
-            return task.embed(texts, prompt_name=choices.prompt_name)
+            return task.embed(texts, prompt_name=options.prompt_name)
         assert isinstance(task, TextClassifier | EntityTagger)
-        usual = _USUAL_TOP_K if isinstance(task, TextClassifier) else None
-        return task.classify(texts, top_k=choices.top_k or usual)
+        default = _DEFAULT_TOP_K if isinstance(task, TextClassifier) else None
+        return task.classify(texts, top_k=options.top_k or default)
 
     def _answers(self, steps: Iterator[Step[Any]]) -> Iterator[Any]:
         truncated, warning = 0, None
-        while window := next_window(steps, self._choices.threads):
+        while window := next_window(steps, self._options.threads):
             results = self._model.run_many(
-                [step.inputs for step in window], outputs=self._choices.values
+                [step.inputs for step in window], outputs=self._options.values
             )
             yield from (step.finish(result) for step, result in zip(window, results, strict=True))
             truncated += sum(step.truncated for step in window)
@@ -192,7 +192,7 @@ class TaskRun:
 
 
 def _table_inputs(file: CsvFile) -> _Inputs:
-    """Spreadsheets need a byte-order mark and scripts stumble on one, so follow the input."""
+    # Spreadsheets need a byte-order mark and scripts stumble on one, so follow the input.
     return _Inputs(
         file.header,
         (line.cells for line in file.lines()),
@@ -201,7 +201,7 @@ def _table_inputs(file: CsvFile) -> _Inputs:
     )
 
 
-def _best_first(rows: list[Row], top_n: int | None) -> list[Row]:
+def _ranked_rows(rows: list[Row], top_n: int | None) -> list[Row]:
     return [
         Row(rows[index].given, {"index": index, "relevance_score": score})
         for index, score in ranked([row.answer for row in rows], top_n)
@@ -220,7 +220,7 @@ def _spread_labels(best: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _spread_entities(entities: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """A text with no entity keeps a line."""
+    """A line for each entity, or an empty one for a text that has none."""
     keys = {"entity": "text", "label": "label", "score": "score", "start": "start", "end": "end"}
     return [
         {column: entity.get(key) for column, key in keys.items()} for entity in entities or [{}]

@@ -55,7 +55,7 @@ def with_settings(run: Callable[[Settings], None]) -> Callable[..., None]:
 
 
 def _annotation(name: str, field: FieldInfo) -> Any:
-    """Flags are passed on as text: the settings do all the checking."""
+    """A setting as a typer parameter. It is passed on as text, and the settings check it."""
     if name == "models":
         return Annotated[list[str] | None, typer.Argument(metavar="PATH", help=field.description)]
     flag, default = name.replace("_", "-"), field.default

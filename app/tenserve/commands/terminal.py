@@ -64,7 +64,7 @@ def print_table(
     header: Sequence[str] = (),
     numeric: Collection[int] = (),
 ) -> None:
-    """`numeric` lists the columns to align on the right."""
+    """Print a table, unless it has no rows. `numeric` lists the columns to align right."""
     cells = [[Text(printable(cell)) for cell in row] for row in rows]
     if not cells:
         return

@@ -1,1 +1,1 @@
-"""What the Open Inference Protocol means, whichever transport carries it."""
+"""The messages of the Open Inference Protocol and of OpenAI's and Cohere's APIs."""

@@ -14,7 +14,7 @@ from tenserve_engine import Token
 FinishReason = Literal["stop", "length"] | None
 
 # JSON has no infinity, and this is what OpenAI gives a token that is all but impossible.
-_LEAST_LOGPROB = -9999.0
+_MIN_LOGPROB = -9999.0
 
 
 class PromptDetails(TypedDict):
@@ -111,7 +111,8 @@ class _OpenAIWriter:
     ) -> None:
         self._asked, self._task, self._completions = asked, task, completions
         is_chat = isinstance(asked, ChatRequest)
-        kind = "chat.completion" + ".chunk" * bool(asked.stream) if is_chat else "text_completion"
+        chat_kind = "chat.completion.chunk" if asked.stream else "chat.completion"
+        kind = chat_kind if is_chat else "text_completion"
         identity = f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}"
         self._envelope = Envelope(
             id=identity, object=kind, created=int(time.time()), model=asked.model
@@ -186,7 +187,7 @@ class ChatWriter(_OpenAIWriter):
 
     def _logprob(self, token: int, logprob: float) -> Logprob:
         data = list(self._task.token_bytes(token))
-        return {"token": self._spell(token), "logprob": max(logprob, _LEAST_LOGPROB), "bytes": data}
+        return {"token": self._spell(token), "logprob": max(logprob, _MIN_LOGPROB), "bytes": data}
 
 
 class TextWriter(_OpenAIWriter):
@@ -205,16 +206,14 @@ class TextWriter(_OpenAIWriter):
 
     def chunks(self, index: int, delta: Delta) -> list[TextCompletion]:
         choice = self._choice(index, delta)
-        is_news = choice["text"] or choice["finish_reason"] or choice["logprobs"]
-        return [{**self._envelope, "choices": [choice]}] if is_news else []
+        has_content = choice["text"] or choice["finish_reason"] or choice["logprobs"]
+        return [{**self._envelope, "choices": [choice]}] if has_content else []
 
     def _choice(self, index: int, delta: Delta) -> TextChoice:
         text, tokens = delta.text, delta.tokens
         if index not in self._offsets:
-            completion, given = (
-                self._completions[index],
-                self._inputs[index // (self._asked.n or 1)],
-            )
+            completion = self._completions[index]
+            given = self._inputs[index // (self._asked.n or 1)]
             prompt = given if isinstance(given, str) else self._task.decode(given)
             self._offsets[index] = 0 if self._echoes else len(prompt)
             if self._echoes:
@@ -224,11 +223,11 @@ class TextWriter(_OpenAIWriter):
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _logprobs(self, index: int, tokens: Sequence[Token]) -> TextLogprobs:
-        lengths = (_characters_begun(self._task.token_bytes(token.id)) for token in tokens)
+        lengths = (_count_characters(self._task.token_bytes(token.id)) for token in tokens)
         *offsets, self._offsets[index] = accumulate(lengths, initial=self._offsets[index])
         return {
             "tokens": [self._spell(token.id) for token in tokens],
-            "token_logprobs": [t.logprob and max(t.logprob, _LEAST_LOGPROB) for t in tokens],
+            "token_logprobs": [t.logprob and max(t.logprob, _MIN_LOGPROB) for t in tokens],
             "top_logprobs": [self._alternatives(token) for token in tokens],
             "text_offset": offsets,
         }
@@ -237,7 +236,7 @@ class TextWriter(_OpenAIWriter):
         if token.logprob is None:
             return None
         scored = (*token.top, (token.id, token.logprob))
-        return {self._spell(other): max(logprob, _LEAST_LOGPROB) for other, logprob in scored}
+        return {self._spell(other): max(logprob, _MIN_LOGPROB) for other, logprob in scored}
 
 
 class GenerateWriter:
@@ -260,5 +259,6 @@ class GenerateWriter:
         return []
 
 
-def _characters_begun(utf8: bytes) -> int:
+def _count_characters(utf8: bytes) -> int:
+    """How many characters start in these bytes, which may hold only part of one."""
     return sum(byte & 0xC0 != 0x80 for byte in utf8)

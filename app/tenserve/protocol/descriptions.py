@@ -12,7 +12,7 @@ from tenserve.serving.repository.config import PipelineStep
 from tenserve.serving.repository.entries import Entry, State
 from tenserve.serving.service import Service
 from tenserve.serving.statistics import Tally
-from tenserve.tasks.loading import Description
+from tenserve.tasks.loading import TaskMetadata
 from tenserve.wire.datatypes import datatype_of
 from tenserve_engine import ValueSpec
 
@@ -58,7 +58,7 @@ class PackingVerdict(TypedDict):
     enabled: bool
 
 
-class ModelMetadata(Description):
+class ModelMetadata(TaskMetadata):
     name: str
     versions: list[str]
     version: str

@@ -30,7 +30,7 @@ def example_inputs(
 
 
 def _check_size(model: ServedModel, dims: Mapping[str, int], max_bytes: int) -> None:
-    """Refuse from the sizes that are known, before anything is allocated."""
+    """Refuse an example that the known sizes make too large, before anything is allocated."""
     for spec in model.inputs:
         size_in_bytes = getattr(spec.dtype, "itemsize", 8)
         for axis, size in enumerate((spec.element or spec).shape or ()):

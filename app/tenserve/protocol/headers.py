@@ -39,7 +39,7 @@ def is_local(peer: str, headers: Headers) -> bool:
 
 
 def is_public_name(host: str) -> bool:
-    """Whether a stranger could have pointed this Host at 127.0.0.1."""
+    """Whether a Host header holds a DNS name that a stranger could rebind to 127.0.0.1."""
     try:
         name = urlsplit(f"//{host}").hostname or ""
     except ValueError:

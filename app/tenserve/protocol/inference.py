@@ -46,7 +46,7 @@ Encode = Callable[[DecodedRequest, Request, Answer, dict[str, Any]], T]
 
 
 def is_quick(model: ServedModel, size: int) -> bool:
-    """Whether a body of so many bytes is decoded on the event loop."""
+    """Whether a body of `size` bytes is decoded on the event loop."""
     return size <= (_QUICK_TENSORS_BODY if model.takes_only_tensors else _QUICK_OTHER_BODY)
 
 

@@ -12,7 +12,7 @@ from tenserve.wire.messages import RequestParameters, TensorParameters
 NO_PARAMETERS = RequestParameters()
 PLAIN_TENSOR = TensorParameters()
 
-_LONGEST_SEQUENCE_ID = 256
+_MAX_SEQUENCE_ID_LENGTH = 256
 
 
 def apply_parameters(request: Request, parameters: RequestParameters | None) -> RequestParameters:
@@ -69,5 +69,5 @@ def _check_sequence(request: Request, sequence_id: int | str) -> None:
             f"model {request.model.name!r} has no state for the sequence extension; "
             "give it a [state] table in its TOML file, or send the state as an input"
         )
-    if len(str(sequence_id)) > _LONGEST_SEQUENCE_ID:
-        raise InvalidRequest(f"a sequence_id has at most {_LONGEST_SEQUENCE_ID} characters")
+    if len(str(sequence_id)) > _MAX_SEQUENCE_ID_LENGTH:
+        raise InvalidRequest(f"a sequence_id has at most {_MAX_SEQUENCE_ID_LENGTH} characters")

@@ -16,13 +16,13 @@ from tenserve.tasks.column_names import loosely
 from tenserve.wire.datatypes import BOOL, TEXT, DType, integer_range
 
 DecimalMark: TypeAlias = Literal[".", ","] | None
-"""None where a file does not show which it uses."""
+"""The decimal separator of a file, or None if its numbers do not show which it is."""
 
 _MISSING = frozenset({"", "NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
 # What Python's `str` makes of the values that scikit-learn takes as missing.
 _MISSING_CATEGORIES = ("", "nan", "None", "<NA>")
-_TRUTHS = {"true": 1, "false": 0, "yes": 1, "no": 0}
-_WIDE_DIGITS = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
+_BOOLEANS = {"true": 1, "false": 0, "yes": 1, "no": 0}
+_FULL_WIDTH_DIGITS = {ord(character) + 0xFEE0: character for character in "0123456789+-.,"}
 _PLAIN_TYPES = {int, float, bool, type(None)}
 
 
@@ -54,7 +54,7 @@ class CellType:
         return kinds.get(self.dtype, "integer" if integer_range(self.dtype) else "number")
 
     def read(self, cells: Sequence[Any], mark: DecimalMark) -> np.ndarray:
-        """Raises `BadCell` for the first cell that the type cannot hold."""
+        """The cells as an array. Raises `BadCell` for the first that the type cannot hold."""
         if self.dtype.kind in "fi" and (numbers := self._plain_numbers(cells, mark)) is not None:
             return numbers
         values: list[Any] = []
@@ -111,7 +111,7 @@ class CellType:
         raise BadCell(f"{_quoted(cell)} is beyond what {self.dtype} can hold")
 
     def _text(self, cell: Any) -> str:
-        """A cell is tidied only if that makes it one of the model's categories."""
+        """A cell as text. It is tidied only if that makes it one of the model's categories."""
         if isinstance(cell, list | dict):
             raise BadCell(f"{_quoted(cell)} is not text")
         if cell is None or cell != cell:
@@ -142,8 +142,8 @@ def parse_number(cell: str, mark: DecimalMark) -> Decimal | None:
     text = _bare(cell)
     if text in _MISSING:
         return None
-    if text.lower() in _TRUTHS:
-        return Decimal(_TRUTHS[text.lower()])
+    if text.lower() in _BOOLEANS:
+        return Decimal(_BOOLEANS[text.lower()])
     readings = _readings(text)
     if mark in readings:
         return readings[mark]
@@ -172,7 +172,7 @@ def is_number(cell: str) -> bool:
 
 
 def _readings(text: str) -> dict[Any, Decimal]:
-    """Its value under each decimal mark with which it is a number."""
+    """A text's value under each decimal mark that makes it a number."""
     readings = {}
     for mark, pattern in _NUMBERS.items():
         if (match := pattern.fullmatch(text)) and (match[2] or match[3]):
@@ -182,9 +182,9 @@ def _readings(text: str) -> dict[Any, Decimal]:
 
 
 def _bare(cell: str) -> str:
-    """Without a currency's sign, and with the minus that accounts write in other ways."""
+    """A cell without its currency sign, and with a plain minus for accountants' parentheses."""
     text = "".join(
-        c for c in _tidied(cell).translate(_WIDE_DIGITS) if unicodedata.category(c) != "Sc"
+        c for c in _tidied(cell).translate(_FULL_WIDTH_DIGITS) if unicodedata.category(c) != "Sc"
     ).strip()
     if text.startswith("(") and text.endswith(")"):
         text = f"-{text[1:-1].strip()}"

@@ -34,7 +34,7 @@ class _TemplateConfig(Struct):
     chat_template: str | list[_NamedTemplate] | None = None
 
 
-class _PastLimit(Exception):
+class _LimitExceeded(Exception):
     pass
 
 
@@ -68,8 +68,8 @@ class ChatTemplate:
                 for part in self._template.generate(given):
                     parts.append(part)
                     if (length := length + len(part)) > _MAX_LENGTH:
-                        raise _PastLimit
-        except _PastLimit:
+                        raise _LimitExceeded
+        except _LimitExceeded:
             raise InvalidRequest("the chat template passed its limit on work or size") from None
         except Exception as error:  # A template can raise anything that Python can.
             raise InvalidRequest(
@@ -93,11 +93,11 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(left, int) and isinstance(right, int):
             bits = left.bit_length() * right if operator == "**" else right.bit_length()
             if bits > _MAX_INTEGER_BITS:
-                raise _PastLimit
+                raise _LimitExceeded
         elif operator == "*":
             items, times = (left, right) if isinstance(left, Sized) else (right, left)
             if isinstance(items, Sized) and len(items) * times > _MAX_LENGTH:
-                raise _PastLimit
+                raise _LimitExceeded
         return super().call_binop(context, operator, left, right)
 
 
@@ -110,7 +110,7 @@ def _limited() -> Iterator[None]:
         nonlocal steps
         steps += 1
         if steps > _MAX_STEPS or (isinstance(result, str | list) and len(result) > _MAX_LENGTH):
-            raise _PastLimit
+            raise _LimitExceeded
         return trace
 
     previous = sys.gettrace()

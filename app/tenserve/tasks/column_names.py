@@ -10,12 +10,12 @@ _LISTED_NAMES = 20
 
 
 def _as_converted(name: str) -> str:
-    """As skl2onnx and onnxmltools make a column's name into an input's."""
+    """The name that skl2onnx and onnxmltools give to the input for a column."""
     return re.sub(r"[^\w+]|^(?=[0-9])", "_", name)
 
 
 def loosely(name: str) -> str:
-    """Without letter case, spaces or punctuation."""
+    """A name without letter case, spaces or punctuation."""
     return re.sub(r"[\W_]", "", unicodedata.normalize("NFKC", name).casefold()) or name
 
 

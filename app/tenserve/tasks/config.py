@@ -13,7 +13,7 @@ PoolingMode: TypeAlias = Literal[
 
 
 class TaskConfig(BaseModel):
-    """None leaves a choice to the model's folder."""
+    """A model's task settings. None leaves a choice to its folder."""
 
     model_config = ConfigDict(extra="forbid", defer_build=True)
 

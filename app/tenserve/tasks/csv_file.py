@@ -19,7 +19,7 @@ _ENCODINGS = ["utf_8", "utf_16", "cp1252"]
 _ROWS_SEARCHED = 50
 _CELLS_SAMPLED = 2**18
 _MAX_COLUMNS = 2**17
-_LINES_A_CHECK = 2**14
+_LINES_PER_CHECK = 2**14
 _WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -43,7 +43,7 @@ class CsvFile:
         self.header: list[str] = []
         self._delimiter = ","
         self._skipped = 0
-        """The rows above the data."""
+        """How many rows lie above the data."""
 
     @property
     def is_plain_utf8(self) -> bool:
@@ -106,7 +106,7 @@ class CsvFile:
             yield Line(number, cells)
 
     def decimal_mark(self, places: Sequence[int]) -> DecimalMark:
-        """That of the first number in these columns that shows it, as 1,5 does and 1,500 not."""
+        """The decimal mark of the first unambiguous number in these columns: 1,5 but not 1,500."""
         commas = False
         for line in islice(self.lines(), _CELLS_SAMPLED // (len(places) or _CELLS_SAMPLED) + 1):
             for place in places:
@@ -143,7 +143,7 @@ class CsvFile:
             for cells in reader:
                 if len(cells) > _MAX_COLUMNS:
                     raise _Malformed(f"line {number} has more than {_MAX_COLUMNS} cells")
-                if not number % _LINES_A_CHECK:
+                if not number % _LINES_PER_CHECK:
                     self._check()
                 is_filled = cells and "".join(cells).strip()
                 if is_filled and not (number == 1 and re.fullmatch("sep=.?", cells[0])):
@@ -160,7 +160,7 @@ class _Malformed(InvalidRequest):
 
 
 def detect_encoding(data: bytes) -> str:
-    """One of those in which spreadsheets and editors save text."""
+    """The encoding of a file, among those in which spreadsheets and editors save text."""
     from charset_normalizer import from_bytes
 
     # The library's own ranking takes some short files in UTF-8 for cp1252.

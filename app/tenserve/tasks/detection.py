@@ -24,7 +24,7 @@ _TASKS: dict[str, Callable[[Model, Folder, TaskConfig], Task]] = {
 
 
 def build_task(model: Model, folder: Folder, config: TaskConfig) -> Task | None:
-    """None if the model takes only tensors. Raises `SetupError` if its side files are unusable."""
+    """The model's task, or None. Raises `SetupError` if its side files are unusable."""
     name = config.task or _detect(model, folder)
     return None if name in (None, "none") else _TASKS[str(name)](model, folder, config)
 
@@ -44,7 +44,7 @@ def _detect(model: Model, folder: Folder) -> TaskName | None:
 
 
 def _text_task(model: Model, folder: Folder) -> TaskName | None:
-    """Outputs count for more than `config.json`, which may name a head that was not exported."""
+    # Outputs count for more than `config.json`, which may name a head that was not exported.
     architecture = Architecture.of(folder)
     has_modules = folder.find("modules.json") is not None
     has_logits = any(spec.name == "logits" for spec in model.outputs)

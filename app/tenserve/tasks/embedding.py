@@ -36,7 +36,7 @@ class Embedder:
         modules = Modules.of(folder)
         self._include_prompt = modules.include_prompt
         self._modes: list[str] = []
-        """Empty if the model pools by itself."""
+        """The pooling modes; empty if the model pools by itself."""
         self._layers: list[Layer] = []
         self.pooling_assumed = False
 
@@ -98,10 +98,12 @@ class Embedder:
         if prompt and not self._include_prompt:
             skipped = len(encoder.frame[0]) + len(encoder.tokenize(prompt).ids)
         for index, text in enumerate(texts):
-            is_text = isinstance(text, str)
-            tokens = encoder.tokenize(prompt + text) if isinstance(text, str) else self._own(text)
+            if isinstance(text, str):
+                tokens, first = encoder.tokenize(prompt + text), skipped
+            else:
+                tokens, first = self._given_tokens(text), 0
             encoded = encoder.encode([tokens], index, truncate)
-            pooled = range(min(skipped, encoded.length - 1) if is_text else 0, encoded.length)
+            pooled = range(min(first, encoded.length - 1), encoded.length)
             yield encoded.step(partial(self._vector, pooled, dimensions))
 
     def _prompt(self, name: str | None) -> str:
@@ -112,8 +114,8 @@ class Embedder:
             raise InvalidRequest(f"there is no prompt {name!r:.100}; the model has {known}")
         return self._prompts[name]
 
-    def _own(self, ids: list[int]) -> Tokens:
-        """Only its special tokens show that a list of ids came from this model's tokenizer."""
+    def _given_tokens(self, ids: list[int]) -> Tokens:
+        """A caller's token ids, if their special tokens show that they are this model's."""
         before, after = self._encoder.frame
         inner = ids[len(before) : len(ids) - len(after)]
         vocabulary = self._encoder.tokenizer.get_vocab_size()

@@ -36,7 +36,7 @@ class _Word:
 
 
 class EntityTagger:
-    """A word takes the tag of its first token, and an entity the mean of its words' scores."""
+    """Finds entities. A word takes its first token's tag, and an entity its words' mean score."""
 
     name: ClassVar[str] = "entities"
 
@@ -56,7 +56,7 @@ class EntityTagger:
         top_k: int | None = None,
         truncate: bool | None = None,
     ) -> Iterator[Step[list[Entity]]]:
-        """The entities of each text, or its `top_k` surest, in the order of the text."""
+        """The entities of each text, or its `top_k` best, in the order of the text."""
         first = len(self._encoder.frame[0])
         for index, text in enumerate(inputs):
             if not isinstance(text, str):
@@ -71,11 +71,11 @@ class EntityTagger:
     ) -> list[Entity]:
         scores = softmax(self._head.logits(outputs))[[word.token for word in words]]
         tags = map(self._head.label, scores.argmax(-1).tolist())
-        sureness = scores.max(-1).tolist()
+        confidences = scores.max(-1).tolist()
         entities: list[Entity] = []
         for label, first, last in _spans(tags):
             start, end = words[first].start, words[last].end
-            score = sum(sureness[first : last + 1]) / (last + 1 - first)
+            score = sum(confidences[first : last + 1]) / (last + 1 - first)
             entities.append(
                 {
                     "label": label,
@@ -85,12 +85,12 @@ class EntityTagger:
                     "end": end,
                 }
             )
-        surest = sorted(entities, key=lambda entity: -entity["score"])[:top_k]
-        return sorted(surest, key=lambda entity: entity["start"])
+        best = sorted(entities, key=lambda entity: -entity["score"])[:top_k]
+        return sorted(best, key=lambda entity: entity["start"])
 
 
 def _words(text: str, tokens: Tokens, kept: range, first: int) -> list[_Word]:
-    """Punctuation is a word of its own, as in BERT, even where the tokenizer splits at spaces."""
+    """The words of the `kept` tokens. Punctuation is a word of its own, with any tokenizer."""
     assert tokens.encoding is not None
     word_ids, offsets = tokens.encoding.word_ids, tokens.encoding.offsets
     words: list[_Word] = []

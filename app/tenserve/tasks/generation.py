@@ -15,11 +15,11 @@ from tenserve.tasks.tokenizer import load_tokenizer, special_tokens
 from tenserve_engine import GenerateOptions, Generator, LoadError, Model, Token
 
 # Room in the cache is reserved for the longest answer, so "no limit" would leave none for others.
-_USUAL_MAX_TOKENS = 2048
-_MOST_CHARACTERS_A_TOKEN = 64
+_DEFAULT_MAX_TOKENS = 2048
+_MAX_CHARACTERS_PER_TOKEN = 64
 
 
-class _Search(Struct, frozen=True):
+class _SamplingConfig(Struct, frozen=True):
     """`generation_config.json`, or the `search` of `genai_config.json`."""
 
     do_sample: bool | None = None
@@ -30,20 +30,21 @@ class _Search(Struct, frozen=True):
     max_new_tokens: int | None = None
 
 
-class _Ends(Struct, frozen=True):
+class _DecoderConfig(Struct, frozen=True):
+    """Keys of `config.json`, `generation_config.json` or the `model` of `genai_config.json`."""
+
     eos_token_id: int | list[int] | None = None
     context_length: int | None = None
 
     @property
-    def ids(self) -> list[int]:
-        return (
-            [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
-        )
+    def eos_tokens(self) -> list[int]:
+        given = self.eos_token_id
+        return [given] if isinstance(given, int) else given or []
 
 
 class _GenaiConfig(Struct, frozen=True):
-    model: _Ends = _Ends()
-    search: _Search = _Search()
+    model: _DecoderConfig = _DecoderConfig()
+    search: _SamplingConfig = _SamplingConfig()
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +63,7 @@ class Delta(NamedTuple):
 
     text: str
     tokens: list[Token]
-    """Those that are part of the text: all but one that ends it."""
+    """The new tokens, without a stop token."""
     finish: Literal["stop", "length"] | None
 
 
@@ -108,15 +109,17 @@ class TextGenerator:
         self.has_chat = self._template is not None
         genai = folder.parse("genai_config.json", _GenaiConfig)
         has_own = folder.find("generation_config.json")
-        self._search = folder.parse("generation_config.json", _Search) if has_own else genai.search
-        self._max_tokens = config.max_tokens or self._search.max_new_tokens or _USUAL_MAX_TOKENS
+        self._sampling = (
+            folder.parse("generation_config.json", _SamplingConfig) if has_own else genai.search
+        )
+        self._max_tokens = config.max_tokens or self._sampling.max_new_tokens or _DEFAULT_MAX_TOKENS
         positions = Architecture.of(folder).positions or genai.model.context_length
         self.context = config.max_length or positions
 
         files = ("generation_config.json", "config.json")
-        ends = [genai.model, *(folder.parse(name, _Ends) for name in files)]
+        configs = [genai.model, *(folder.parse(name, _DecoderConfig) for name in files)]
         named = self._tokenizer.token_to_id(special_tokens(folder).get("eos_token", ""))
-        self._stop_tokens = {token for each in ends for token in each.ids}
+        self._stop_tokens = {token for each in configs for token in each.eos_tokens}
         if named is not None:
             self._stop_tokens.add(named)
 
@@ -204,12 +207,12 @@ class TextGenerator:
 
     def _options(self, asked: Mapping[str, Any]) -> GenerateOptions:
         """A folder that does not sample is greedy, unless the request shapes the sampling."""
-        search = self._search
-        defaults: dict[str, Any] = {"repetition_penalty": search.repetition_penalty or 1.0}
-        if search.do_sample:
-            defaults |= {"top_p": search.top_p or 1.0, "top_k": search.top_k or 0}
-        if search.do_sample or asked.get("top_p", 1) < 1 or asked.get("top_k"):
-            defaults["temperature"] = 1.0 if search.temperature is None else search.temperature
+        sampling = self._sampling
+        defaults: dict[str, Any] = {"repetition_penalty": sampling.repetition_penalty or 1.0}
+        if sampling.do_sample:
+            defaults |= {"top_p": sampling.top_p or 1.0, "top_k": sampling.top_k or 0}
+        if sampling.do_sample or asked.get("top_p", 1) < 1 or asked.get("top_k"):
+            defaults["temperature"] = 1.0 if sampling.temperature is None else sampling.temperature
         return GenerateOptions(**defaults | dict(asked))
 
     def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
@@ -222,7 +225,7 @@ class TextGenerator:
 
     def _check_length(self, characters: int) -> None:
         """Refuse what cannot fit, before the work of counting its tokens."""
-        if characters > self.generator.context * _MOST_CHARACTERS_A_TOKEN:
+        if characters > self.generator.context * _MAX_CHARACTERS_PER_TOKEN:
             raise InvalidRequest(
                 f"the prompt has {characters} characters, but the context holds "
                 f"{self.generator.context} tokens with the answer; shorten the prompt"

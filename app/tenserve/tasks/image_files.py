@@ -26,7 +26,7 @@ def upright(image: "Image") -> "Image":
 
 
 def converted(image: "Image", mode: str) -> "Image":
-    """As in transformers, transparency is dropped and the colour beneath it stays."""
+    """The image in a colour mode. As in transformers, transparency is simply dropped."""
     if image.mode.startswith("I"):
         # Pillow would clip 16 bits to 8 rather than scale them.
         image = image.point(lambda level: level / 256)

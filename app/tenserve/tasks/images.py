@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from PIL.Image import Image
 
 Holding: TypeAlias = Callable[[int], AbstractContextManager[object]]
-"""Gives a context in which so many bytes may be used."""
+"""Takes a number of bytes, and gives a context in which that much memory is reserved."""
 
-_USUAL_TOP_K = 5
+_DEFAULT_TOP_K = 5
 # Pillow keeps four bytes for a pixel, and turning or converting a picture copies it.
 _BYTES_PER_PIXEL = 8
 
@@ -66,13 +66,13 @@ class ImageClassifier:
         self, files: Sequence[bytes], *, top_k: int | None = None, holding: Holding = nullcontext
     ) -> Iterator[Step[list[Scored]]]:
         """The labels of each picture, best first."""
-        finish = partial(self._head.best, top_k or _USUAL_TOP_K)
+        finish = partial(self._head.best, top_k or _DEFAULT_TOP_K)
         for index, file in enumerate(files):
             yield Step({self._input.name: self._pixels(file, index, holding)}, finish)
 
     def _pixels(self, file: bytes, index: int, holding: Holding) -> np.ndarray:
         image = self._open(file, index)
-        with holding(self._most_pixels(image) * _BYTES_PER_PIXEL):
+        with holding(self._peak_pixels(image) * _BYTES_PER_PIXEL):
             with self._decoding(index):
                 image = converted(upright(image), self._mode)
             pixels = self._preprocess(image)
@@ -81,22 +81,22 @@ class ImageClassifier:
         return np.ascontiguousarray(pixels[None], self._input.dtype)
 
     def _open(self, file: bytes, index: int) -> "Image":
-        """Reads the header alone."""
+        """Open an image and check its size, from its header alone."""
         from PIL import Image
 
         if (kind := image_format(file)) is None:
             raise InvalidRequest(f"image {index} is not a JPEG, PNG or WebP file")
         with self._decoding(index):
             image = Image.open(io.BytesIO(file), formats=[kind])
-        if (pixels := self._most_pixels(image)) > self._max_pixels:
+        if (pixels := self._peak_pixels(image)) > self._max_pixels:
             raise TooLarge(
                 f"image {index} is {image.width} by {image.height}, which takes {pixels} pixels; "
                 f"the limit, max_image_pixels, is {self._max_pixels}"
             )
         return image
 
-    def _most_pixels(self, image: "Image") -> int:
-        """A thin strip grows when its shorter edge is brought to the model's size."""
+    def _peak_pixels(self, image: "Image") -> int:
+        """The pixels of an image before or after resizing, which makes a thin strip grow."""
         return max(math.prod(image.size), math.prod(self._preprocess.resized(image.size)))
 
     @contextmanager

@@ -39,7 +39,7 @@ class Head:
         return self.labels[index] if index < len(self.labels) else f"LABEL_{index}"
 
     def logits(self, outputs: Outputs) -> np.ndarray:
-        """In float64, where scores close to 1 stay apart."""
+        """One input's logits in float64, where scores close to 1 stay apart."""
         logits = np.asarray(outputs[self._output][0], np.float64)
         if np.isnan(logits).any():
             raise ServiceError(f"the model's output {self._output!r} holds NaN")

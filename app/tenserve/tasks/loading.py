@@ -1,4 +1,4 @@
-"""Builds all that a model can be asked beyond tensors."""
+"""Loads what a model takes besides tensors: its task, and records."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from tenserve.tasks.steps import Task
 from tenserve_engine import Model
 
 
-class Description(TypedDict):
+class TaskMetadata(TypedDict):
     task: dict[str, Any] | None
     task_problem: str | None
     columns: list[dict[str, str]] | None
@@ -29,7 +29,7 @@ class Abilities:
     problem: str = ""
     """Why there is no task, if the side files are unusable."""
 
-    def describe(self) -> Description:
+    def describe(self) -> TaskMetadata:
         return {
             "task": self.task.describe() if self.task else None,
             "task_problem": self.problem or None,
@@ -42,7 +42,7 @@ def load_abilities(
 ) -> Abilities:
     """Raises `SetupError` only if the TOML file's columns do not fit the model.
 
-    A decoder is compiled only if it is given a cache. Without one it can just be described.
+    A decoder is compiled only if `cache_bytes` is given. Without it, it can only be described.
     """
     records = Records(model, config)
     try:

@@ -68,7 +68,7 @@ class Modules:
     """What a folder says should follow its encoder."""
 
     modes: list[str] = field(default_factory=list)
-    """Empty if it does not say how to pool."""
+    """The pooling modes; empty if the folder does not name any."""
     include_prompt: bool = True
     normalizes: bool | None = None
     later: list[_Module] = field(default_factory=list)

@@ -90,7 +90,7 @@ class Preprocessor:
         return size
 
     def __call__(self, image: "Image") -> np.ndarray:
-        """float32, channels first."""
+        """An image as the model's numbers, in float32 with channels first."""
         pixels: np.ndarray = np.atleast_3d(np.asarray(self._fit(image))) * self.scale + self.shift
         return np.moveaxis(pixels[..., ::-1] if self.is_bgr else pixels, -1, 0)
 
@@ -121,7 +121,7 @@ def load_preprocessor(folder: Folder) -> Preprocessor:
 
 
 def _timm_config(folder: Folder) -> _Timm | None:
-    """timm nests these settings, and optimum's export puts them at the top."""
+    """timm's settings, which timm nests in `config.json` and optimum puts at its top."""
     config = folder.parse("config.json", _TimmConfig)
     is_flat = config.interpolation and not config.pretrained_cfg and not folder.find(_FILE)
     return folder.parse("config.json", _Timm) if is_flat else config.pretrained_cfg

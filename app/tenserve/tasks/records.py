@@ -48,11 +48,11 @@ class _Field:
     cell_type: CellType
     columns: list[str]
     is_named: bool
-    """If not, it is a matrix whose columns are known only by their places."""
+    """False for a matrix whose columns are known only by their places."""
 
 
 class Records:
-    """For models whose inputs are all vectors or matrices, with a row for each record."""
+    """Turns records into the inputs of a model that takes only vectors and matrices of rows."""
 
     def __init__(self, model: Model, config: TaskConfig) -> None:
         """Raises `SetupError` if the TOML file's `columns` do not fit the model."""
@@ -119,7 +119,7 @@ class Records:
         return _Field(spec, CellType(spec.dtype, known), spelled, bool(names))
 
     def _sized(self, width: int | None) -> list[_Field]:
-        """A matrix of any width takes that of the first row."""
+        """The fields, where a matrix of open width takes `width`, that of the first row."""
         if self._is_matrix and not self._fields[0].columns and width and width <= _MAX_WIDTH:
             spec = self._fields[0].spec
             return [replace(self._field(replace(spec, shape=(None, width)), None), spec=spec)]
@@ -195,8 +195,8 @@ def _read_block(fields: list[_Field], rows: list[_Row], mark: DecimalMark, done:
             array = field.cell_type.read(cells, mark)
         except BadCell as error:
             raise InvalidRequest(about(field, error.index, error)) from None
-        if not warning and (slip := field.cell_type.near_miss(array)):
-            warning = about(field, *slip)
+        if not warning and (near_miss := field.cell_type.near_miss(array)):
+            warning = about(field, *near_miss)
         is_vector = len(field.spec.shape or ()) == 1
         inputs[field.spec.name] = array if is_vector else array.reshape(-1, width)
         start += width
@@ -204,7 +204,7 @@ def _read_block(fields: list[_Field], rows: list[_Row], mark: DecimalMark, done:
 
 
 def _as_one(blocks: Iterator[_Block]) -> Iterator[_Block]:
-    """For a model that may mix its rows, whose answers would depend on where they were cut."""
+    """All blocks as one, for a model that mixes rows, whose answers depend on the whole table."""
     if parts := list(blocks):
         names = parts[0].inputs
         inputs = {name: np.concatenate([part.inputs[name] for part in parts]) for name in names}

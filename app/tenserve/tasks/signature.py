@@ -18,7 +18,7 @@ def find_output(model: Model, rank: int, *names: str) -> ValueSpec | None:
 
 
 def first_output(model: Model, rank: int) -> ValueSpec | None:
-    """For exports that name their outputs in a way of their own."""
+    """The first floating-point output of this rank, for exports with unusual names."""
     return next((spec for spec in model.outputs if _is_float(spec, rank) and spec.shape), None)
 
 

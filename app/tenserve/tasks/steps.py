@@ -8,10 +8,10 @@ T = TypeVar("T")
 Outputs: TypeAlias = Mapping[str, Any]
 
 THREAD_LOAD = 512
-"""The size of the steps that keep one thread busy for a short run."""
+"""The total size of steps that keeps one thread busy for a short run."""
 
 # A window of tiny steps must not fill the queue that other requests need.
-_LEAST_SIZE = 32
+_MIN_SIZE = 32
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,7 +29,7 @@ class Step(Generic[T]):
     tokens: int = 0
     truncated: bool = False
     warning: str | None = None
-    """What looks like a slip in an input that is still answered."""
+    """A likely mistake in an input that is answered all the same."""
 
 
 class Task(Protocol):
@@ -44,6 +44,6 @@ def next_window(steps: Iterator[Step[T]], threads: int) -> list[Step[T]]:
     window, size = [], 0
     for step in steps:
         window.append(step)
-        if (size := size + max(step.size, _LEAST_SIZE)) >= THREAD_LOAD * threads:
+        if (size := size + max(step.size, _MIN_SIZE)) >= THREAD_LOAD * threads:
             break
     return window

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
-_USUAL_LENGTH = 512
+_DEFAULT_MAX_LENGTH = 512
 _UNSET_LENGTH = 10**9  # transformers writes 1e30 for a tokenizer that has no limit.
 _CHARACTERS_PER_TOKEN = 8
 _MAX_CHARACTERS_PER_TOKEN = 256
@@ -46,7 +46,7 @@ class Tokens(NamedTuple):
     start: int = 0
     """The first character that was tokenized, from which the encoding's offsets count."""
     characters: int = 0
-    """How many were tokenized."""
+    """How many characters were tokenized."""
     is_partial: bool = False
 
 
@@ -117,7 +117,7 @@ class TextEncoder:
         return [i for p in before for i in p.ids], [i for p in after for i in p.ids]
 
     def tokenize(self, text: str) -> Tokens:
-        """Reads only as much of a long text as can reach the model."""
+        """A text's tokens. Of a long text, only as much is read as can reach the model."""
         count = (self.max_length + _UNSETTLED_TOKENS) * _CHARACTERS_PER_TOKEN
         most = self.max_length * _MAX_CHARACTERS_PER_TOKEN
         while True:
@@ -218,7 +218,7 @@ def _fixed_length(model: Model) -> int | None:
 
 
 def _empty_past(spec: ValueSpec) -> np.ndarray:
-    """Decoders that embed or classify are often exported with their key/value cache."""
+    """An empty key/value cache, which decoders that embed or classify are often exported with."""
     match spec.shape:
         case (_, int(heads), _, int(size)) if spec.name.startswith("past_key_values."):
             return np.zeros((1, heads, 0, size), spec.dtype)
@@ -236,4 +236,4 @@ def _max_length(folder: Folder, config: TaskConfig, fixed_length: int | None) ->
         or TokenizerConfig.of(folder).model_max_length
     )
     limits = [int(limit) for limit in (stated, possible) if limit and limit < _UNSET_LENGTH]
-    return min(limits, default=_USUAL_LENGTH)
+    return min(limits, default=_DEFAULT_MAX_LENGTH)
