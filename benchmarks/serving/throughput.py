@@ -6,7 +6,6 @@ python -m benchmarks.serving.throughput [--triton ENVIRONMENT] [--against CHECKO
 import argparse
 import re
 import shutil
-import statistics
 import subprocess
 import tempfile
 import time
@@ -64,11 +63,11 @@ def compare(name: str, options: argparse.Namespace) -> None:
             check_answer(server, body, outputs)
             load(server, body, max(CONNECTIONS), 1)
         samples = {(label, count): [] for count in CONNECTIONS for label in servers}
-        ceilings = []
+        engine_rounds = []
         for _ in range(options.rounds):
             for (label, count), found in samples.items():
                 found.append(load(servers[label], body, count, options.seconds))
-            ceilings.append(engine_ceiling(engine, inputs, options.seconds / 10))
+            engine_rounds.append(engine_rates(engine, inputs, options.seconds / 10))
 
     medians = {key: np.median(found, axis=0) for key, found in samples.items()}
     shapes = ", ".join(str(list(x.shape)) for x in inputs.values())
@@ -78,7 +77,7 @@ def compare(name: str, options: argparse.Namespace) -> None:
     for (label, count), (rate, cpu) in medians.items():
         ratio = medians["tenserve", count][0] / rate
         print(f"| {label} | {count} | {rate:.0f} | {ratio:.2f} | {cpu * 1e6:.0f} |")
-    ceiling = statistics.median(ceilings)
+    ceiling = np.median(engine_rounds, axis=0).max()
     share = medians["tenserve", max(CONNECTIONS)][0] / ceiling
     print(f"\nThe engine alone does at best {ceiling:.0f} rows/s; the server reaches {share:.0%}.")
 
@@ -114,8 +113,10 @@ def load(server: Running, body: bytes, connections: int, seconds: int) -> tuple[
     return float(re.search(r"Requests/sec:\s+([\d.]+)", report)[1]), cpu / max(count, 1)
 
 
-def engine_ceiling(engine: tenserve_engine.Model, row: dict[str, Array], seconds: float) -> float:
-    """The best rows a second: one run on all threads, or one on each, at any batch size."""
+def engine_rates(
+    engine: tenserve_engine.Model, row: dict[str, Array], seconds: float
+) -> list[float]:
+    """Rows a second at each batch size, with one run on all threads and with one on each."""
     cores = tenserve_engine.available_threads()
 
     def rate(rows: int, threads: int) -> float:
@@ -129,11 +130,11 @@ def engine_ceiling(engine: tenserve_engine.Model, row: dict[str, Array], seconds
         return runs * rows / elapsed
 
     with ThreadPoolExecutor(cores) as pool:
-        return max(
+        return [
             sum(pool.map(rate, [rows] * (cores // threads), [threads] * cores))
             for threads in {1, cores}
             for rows in (8, 16, 32)
-        )
+        ]
 
 
 if __name__ == "__main__":
