@@ -69,7 +69,7 @@ def run(
     """Run a model on texts, images, a CSV file, tensors or generated inputs, with no server."""
     from tenserve.commands import run_files, run_report, run_sources
     from tenserve.commands.model_file import locate
-    from tenserve.commands.terminal import reporting_errors
+    from tenserve.commands.terminal import CommandError, reporting_errors
     from tenserve_engine import available_threads, load
 
     dims = parse_dims(dim)
@@ -95,6 +95,11 @@ def run(
             config = read_config(file, ModelLimits())
             abilities = load_abilities(loaded, file.path, config, config.max_kv_cache)
             if isinstance(decoder := abilities.task, TextGenerator):
+                if repeat > 1 or profile or trace_nan or value:
+                    raise CommandError(
+                        "--repeat, --profile, --trace-nan and --value look at one run, and a "
+                        "prompt takes many; give the decoder tensors, or no inputs"
+                    )
                 options = {
                     "max_tokens": max_tokens,
                     "temperature": temperature,

@@ -309,3 +309,9 @@ def test_the_command_answers_a_prompt(folder, client):
     done = subprocess.run(words, capture_output=True, timeout=PATIENCE)
     expected = chat(client, max_tokens=9, logit_bias={}).choices[0].message.content
     assert done.stdout.decode() == expected + "\n", done.stderr
+
+
+def test_the_command_refuses_to_profile_a_prompt(folder):
+    words = [sys.executable, "-m", "tenserve", "run", folder / "merged", "Hello", "--profile"]
+    done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+    assert done.returncode and "a prompt takes many" in done.stderr
