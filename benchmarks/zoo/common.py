@@ -26,7 +26,7 @@ def from_wheel(requirement: str, member: str, path: Path) -> None:
     """Copy one file out of its makers' wheel, without installing the package."""
     with tempfile.TemporaryDirectory() as tmp:
         pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "--only-binary=:all:"]
-        subprocess.run([*pip, "-d", tmp, requirement], check=True)
+        subprocess.run([*pip, "--ignore-requires-python", "-d", tmp, requirement], check=True)
         with zipfile.ZipFile(next(Path(tmp).glob("*.whl"))) as wheel:
             path.write_bytes(wheel.read(member))
 

@@ -244,9 +244,9 @@ def test_what_a_killed_writer_left_is_removed_but_not_while_it_lives(tmp_path, m
     writer = start_python(
         """from tenserve_engine.storage.entries import Draft
 def stalling():
-    yield bytes(10**5)
+    yield bytes(10**6)  # More than a file's buffer holds.
     print(flush=True), input()
-Cache(sys.argv[1])._store.put(Draft("slow", 10**6, stalling))""",
+Cache(sys.argv[1])._store.put(Draft("slow", 10**7, stalling))""",
         tmp_path,
     )
     writer.stdout.readline()
