@@ -52,6 +52,14 @@ class GrpcListener:
         await self._server.stop(_LAST_WRITES_SECONDS)
 
 
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """grpcio logs a traceback if a call ends just as it is answered, which is nobody's fault."""
+    return not (record.exc_info and type(record.exc_info[1]).__name__ == "ExecuteBatchError")
+
+
+logging.getLogger("grpc._cython.cygrpc").addFilter(_is_worth_logging)
+
+
 def _options(settings: Settings) -> dict[str, int]:
     options = {
         # Otherwise a second server would bind the same port without a word.
