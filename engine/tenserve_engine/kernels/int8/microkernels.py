@@ -66,8 +66,8 @@ MICROKERNELS = (
     Microkernel(
         "avx2",
         "avx2",
-        Tile(Method.SIGN_MOVED, 8, 6, 1),
-        (Tile(Method.SATURATING, 8, 4, 2), Tile(Method.SATURATING, 8, 6, 1, words=2)),
+        Tile(Method.SIGN_MOVED, 8, 4, 2),
+        (Tile(Method.SATURATING, 8, 3, 2), Tile(Method.SATURATING, 8, 3, 2, words=2)),
     ),
     Microkernel("neon_dot", "dotprod", Tile(Method.SIGNED_DOT, 4, 4, 4)),
     Microkernel("portable", None, Tile(Method.UNSIGNED_DOT, 4, 4, 2)),

@@ -88,7 +88,7 @@ def _as_words(pointer: Term) -> Term:
 
 def _accumulator(tile: Tile, is_channelwise: bool) -> Callable[..., Any]:
     lanes, width = tile.lanes, tile.lanes * tile.vectors
-    heights = sorted({1, 2, 4, tile.rows}, reverse=True)
+    heights = [tile.rows, *(height for height in (4, 2, 1) if height < tile.rows)]
 
     @traced
     def accumulate(
