@@ -7,6 +7,7 @@ import argparse
 import re
 import statistics
 import subprocess
+import tempfile
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -95,7 +96,11 @@ def rate(
         "--stability-percentage=999",
         *(f"--shape={name}:{','.join(map(str, x.shape[1:]))}" for name, x in inputs.items()),
     ]
-    report = subprocess.run(command, capture_output=True, text=True)
+    # Its own random floats are random bits, NaN among them, which no real input resembles.
+    with tempfile.TemporaryDirectory() as data:
+        for name, x in inputs.items():
+            x.tofile(Path(data, name))
+        report = subprocess.run([*command, f"--input-data={data}"], capture_output=True, text=True)
     found = re.search(r"throughput: ([\d.e+]+) infer/sec", report.stdout)
     if report.returncode or not found:
         raise SystemExit(f"perf_analyzer failed:\n{report.stdout}{report.stderr}")

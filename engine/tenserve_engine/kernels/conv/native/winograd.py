@@ -215,6 +215,7 @@ def _winograd_routine(side: int) -> Callable[..., None]:
         all_pixels, table = as_table(scratch + job.pixels), as_table(scratch + job.table)
         is_direct, registers = as_int32s(scratch + job.is_direct), scratch + job.registers
 
+        any_even = False
         for tile in range(tiles):
             image = x + (first + tile) // (across * down) * job.image_stride
             top = (first + tile) // across % down * side - job.top
@@ -233,13 +234,13 @@ def _winograd_routine(side: int) -> Callable[..., None]:
                 pixels + y * size + at, more_lines * size, more, job.channels, gains
             )
             is_even = energy <= min(least * size * size * _MOST_CONTRAST, _MOST_ENERGY)
-            is_direct[tile] = not is_even
+            is_direct[tile], any_even = not is_even, any_even or is_even
 
         nothing = as_floats(0)
         start = task % ranges * job.task_panels * PANEL
         for column in range(start, min(start + job.task_panels * PANEL, job.out_channels), PANEL):
             columns = min(PANEL, job.out_channels - column)
-            for point in range(size * size):
+            for point in range(size * size if any_even else 0):
                 panel = panels + (column * size * size + point * PANEL) * job.channels
                 for offset in range(0, job.channels, max(job.depth_block, 1)):
                     depth, block = (
