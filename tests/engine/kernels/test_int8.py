@@ -15,14 +15,12 @@ from tests.support.arrays import normal
 from tests.support.oracle import parse
 from tests.support.planning import assert_kernels_agree, kernels_used, planned_operators
 
-RNG = np.random.default_rng(0)
-
 
 def levels(*shape, dtype=np.uint8, spread=300):
     """Bytes around the low end of their range. A wide `spread` puts many at both extremes."""
     limits = np.iinfo(dtype)
     middle = limits.min + min(spread, 128)
-    return RNG.normal(middle, spread / 2.5, shape).clip(limits.min, limits.max).astype(dtype)
+    return (middle + spread / 2.5 * normal(*shape)).clip(limits.min, limits.max).astype(dtype)
 
 
 def assert_matches_numpy(model, feeds, *operators):
@@ -47,6 +45,7 @@ def test_every_microkernel_gives_exact_sums(microkernel, is_channelwise):
 
 
 def convolution(channels, filters, kernel, attributes="", groups=1, zeros=None, residual=False):
+    rng = np.random.default_rng(0)
     weight_type = np.int8 if zeros is None else zeros.dtype
     tail = "y = com.microsoft.QLinearAdd(c, ys, yz, r, xs, xz, sum_scale, yz)"
     sizes = ", ".join("hw"[: len(kernel)])
@@ -59,9 +58,9 @@ def convolution(channels, filters, kernel, attributes="", groups=1, zeros=None, 
         }}""",
         domains={"com.microsoft": 1},
         w=weight,
-        ws=RNG.uniform(0.01, 0.02, filters).astype(np.float32),
+        ws=rng.uniform(0.01, 0.02, filters).astype(np.float32),
         wz=np.int8(0) if zeros is None else zeros,
-        bias=RNG.integers(-9000, 9000, filters, np.int32),
+        bias=rng.integers(-9000, 9000, filters, np.int32),
         xs=np.float32(0.1),
         xz=np.uint8(11),
         ys=np.float32(0.5 * weight[0].size ** 0.5),

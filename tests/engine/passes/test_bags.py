@@ -33,6 +33,7 @@ FEEDS = {
 
 
 def variant(old="", new=""):
+    assert old in GRAPH
     constants = {"yes": True, "zero": [0], "one": [1], "two": [2], "three": 3}
     return parse(GRAPH.replace(old, new), 18, table=normal(5, 5), **constants)
 

@@ -7,7 +7,7 @@ import pytest
 
 from tenserve_engine import EngineError, LoadError, RunOptions, load
 from tests.support.arrays import floats, ints, normal, scalar
-from tests.support.oracle import MODES, case, microsoft
+from tests.support.oracle import case, in_every_mode, microsoft
 
 IMAGE, FILTERS = normal(1, 2, 4, 4), normal(3, 2, 3, 3)
 SEQUENCE = [normal(3, 1, 2), normal(1, 8, 2), normal(1, 8, 2)]
@@ -74,7 +74,7 @@ REFUSALS = {
     "counts 5 earlier tokens, but the past holds 2": microsoft(
         "GroupQueryAttention", [*DECODER, int32(5), int32(6)], num_heads=1, kv_num_heads=1
     ),
-    "sliding key-value cache is not supported": microsoft(
+    "sliding key-value cache is not supported without local_window_size": microsoft(
         "GroupQueryAttention",
         [*DECODER, int32(2), int32(3)],
         num_heads=1,
@@ -95,11 +95,11 @@ REFUSALS = {
 }
 
 
-@pytest.mark.parametrize("mode", MODES)
+@in_every_mode
 @pytest.mark.parametrize(("message", "bad"), REFUSALS.items(), ids=list(REFUSALS))
 def test_refusal_names_the_node_and_the_cause(message, bad, mode):
     with pytest.raises(EngineError, match=f"{bad.op_type}.*{message}"):
-        load(bad.model, **MODES[mode]).run(bad.feeds)
+        load(bad.model, **mode).run(bad.feeds)
 
 
 GREEDY = {
