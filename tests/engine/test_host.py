@@ -32,3 +32,18 @@ def test_the_lowest_memory_limit_holds(cgroups, membership, files, limit):
 def test_with_no_limit_the_machines_memory_holds(cgroups):
     cgroups("5:memory:/", {"memory/memory.limit_in_bytes": str(2**63 - 4096)})
     assert 2**28 < available_memory() < 2**50
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quotas"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, [1.5]),
+        ("0::/", {"cpu.max": "max 100000"}, []),
+        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, [2]),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, [0.5]),
+        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
+    ],
+)
+def test_cpu_quotas(cgroups, tmp_path, membership, files, quotas):
+    cgroups(membership, files)
+    assert host.cgroup_quotas(tmp_path, tmp_path / "membership") == quotas

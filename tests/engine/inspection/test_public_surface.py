@@ -3,7 +3,6 @@
 import subprocess
 import sys
 import weakref
-from pathlib import Path
 
 import numpy as np
 import onnx
@@ -13,11 +12,12 @@ import tenserve_engine
 from tenserve_engine import LoadError, UnsupportedOperators, describe, load
 from tests.support.arrays import normal
 from tests.support.oracle import parse
+from tests.support.resources import mappings_under
 
 RELU = parse("g (float[n] x) => (float[n] y) { y = Relu(x) }")
 
 
-def test_the_public_names_are_these():
+def test_a_star_import_gives_these_names():
     assert tenserve_engine.__all__ == [
         "Batching",
         "Description",
@@ -95,16 +95,15 @@ def test_describe_reports_other_problems_and_raises_only_for_unreadable_files():
         describe(b"not a model")
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_dropping_a_model_frees_it_and_its_mapping(tmp_path):
     path = tmp_path / "dropped.onnx"
     path.write_bytes(parse("g (float[n, 99] x) => (y) { y = MatMul(x, w) }", w=normal(99, 99)))
     model = load(path)
     model.run(model.example_inputs())
     assert list(model.nodes) and model.metadata and model.batching and model.outputs
-    assert str(path) in Path("/proc/self/maps").read_text()
+    assert mappings_under(tmp_path)
 
     reference = weakref.ref(model)
     del model
     assert reference() is None
-    assert str(path) not in Path("/proc/self/maps").read_text()
+    assert not mappings_under(tmp_path)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from tenserve_engine import InputError, load
-from tests.support.arrays import normal
+from tests.support.arrays import normal, unaligned
 from tests.support.oracle import assert_same, in_every_mode, parse
 
 W, B = normal(4, 3), normal(3)
@@ -102,11 +102,11 @@ def test_subgraphs_keep_their_values_and_constants():
 
 @pytest.mark.parametrize(
     "given",
-    [Z.astype(">f4"), np.asfortranarray(Z), np.frombuffer(b"." + Z.tobytes(), "f", offset=1)],
+    [Z.astype(">f4"), np.asfortranarray(Z), unaligned(Z)],
     ids=["big-endian", "column-major", "unaligned"],
 )
 def test_any_memory_layout_is_taken(given):
-    result = load(TWO_TOWERS).run({"context": given.reshape(2, 3)}, outputs=["gate"])
+    result = load(TWO_TOWERS).run({"context": given}, outputs=["gate"])
     assert_same(result, {"gate": -Z})
 
 

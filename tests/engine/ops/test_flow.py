@@ -4,7 +4,7 @@ import pytest
 from tenserve_engine import InputError, RunOptions, load
 from tenserve_engine.analysis import shapes
 from tests.support.arrays import normal
-from tests.support.oracle import MODES, assert_agrees_with_onnxruntime, assert_same, parse
+from tests.support.oracle import assert_agrees_with_onnxruntime, assert_same, in_every_mode, parse
 
 CONSTANTS = {
     "yes": np.array(True),
@@ -134,14 +134,14 @@ def test_scan_8_stops_each_row_at_its_length():
     assert_agrees_with_onnxruntime(graph, feeds)
 
 
-@pytest.mark.parametrize("mode", MODES)
+@in_every_mode
 def test_scan_of_nothing_keeps_the_other_sizes(mode):
     graph = model(
         "float[] y, float[] all",
         f"y, all = Scan(start, x) <num_scan_inputs = 1, {SUMS}>",
         "float[width] start, float[steps,width] x",
     )
-    actual = load(graph, **MODES[mode]).run({"start": X[0], "x": X[:0]})
+    actual = load(graph, **mode).run({"start": X[0], "x": X[:0]})
     assert_same(actual, {"y": X[0], "all": X[:0]})
 
 

@@ -1,6 +1,5 @@
 import gc
 from itertools import product
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +8,7 @@ from tenserve_engine import InputError, MemoryLimitExceeded, RunCancelled, RunOp
 from tests.support.encoders import POSITIONS, VOCABULARY, encoder, request_of
 from tests.support.oracle import MODES, assert_same, in_every_mode, parse, run_onnxruntime
 from tests.support.packing import assert_solo_answers, packed_steps
+from tests.support.resources import mappings_under
 from tests.support.zoo import model_folder
 
 SIZES = [(1, 5), (3, 4), (1, 1), (2, 2), (1, 70), (2, 131), (1, 9)]
@@ -63,7 +63,7 @@ def test_dynamic_quantization_keeps_each_requests_own_range(head, kernels):
     assert "DynamicQuantizeSpans" in {step.op_type for step in packed_steps(model, requests)}
 
 
-def test_answers_keep_their_bits_over_threads_replays_and_other_lengths_of_one_sum():
+def test_answers_keep_their_bits_over_threads_replays_and_places_in_the_pass():
     model = load(encoder(mask="expanded"), kernels=True, threads=3)
     (kept,), expected = requests_of([(1, 150)], 0), None
     for threads, before, _ in product((1, 3), (1, 49, 99), range(3)):
@@ -184,8 +184,8 @@ def test_closing_unmaps_the_file_without_a_collection(tmp_path, packs):
     try:
         model = load(path)
         model.prepare(packed=True)
-        assert model.packing.packs == packs and str(path) in Path("/proc/self/maps").read_text()
+        assert model.packing.packs == packs and mappings_under(tmp_path)
         model.close()
-        assert str(path) not in Path("/proc/self/maps").read_text()
+        assert not mappings_under(tmp_path)
     finally:
         gc.enable()

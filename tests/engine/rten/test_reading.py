@@ -7,7 +7,7 @@ from rten_convert import schema_generated as upstream
 from tenserve_engine import InputError, load
 from tenserve_engine.formats import read_model
 from tests.support.arrays import normal
-from tests.support.oracle import MODES, Case, assert_same, parse, run_onnxruntime
+from tests.support.oracle import Case, assert_same, in_every_mode, parse, run_onnxruntime
 from tests.support.rten import edited, named, narrowed, rten_convert
 
 
@@ -15,7 +15,7 @@ def values_of(model):
     return [node for node in model.graph.nodes if isinstance(node.data, upstream.ValueNodeT)]
 
 
-def as_before_types(model):
+def without_declared_types(model):
     model.metadata = None
     for node in values_of(model):
         node.data.dtype = None
@@ -41,17 +41,17 @@ def with_a_weight_among_the_inputs(model):
     model.graph.inputs = [weight, *model.graph.inputs]
 
 
-@pytest.mark.parametrize("mode", MODES)
+@in_every_mode
 @pytest.mark.parametrize("flags", [[], ["--v1"], ["--no-infer-shapes"]], ids=str)
 def test_gives_the_answers_of_the_source(sample, feeds, flags, mode, tmp_path):
-    model = load(rten_convert(sample, tmp_path, *flags), **MODES[mode])
+    model = load(rten_convert(sample, tmp_path, *flags), **mode)
     assert_same(model.run(feeds), narrowed(run_onnxruntime(sample, feeds)))
 
 
 @pytest.mark.parametrize(
     "edit",
     [
-        as_before_types,
+        without_declared_types,
         with_operators_reversed,
         with_names_lost_or_repeated,
         with_a_weight_among_the_inputs,
@@ -78,7 +78,7 @@ UNDECLARED = {
 def test_infers_input_types_from_their_use(dtype, body, tmp_path):
     weights = {"one": np.float32(1), "zero_point": np.int8(0)}
     source = parse(f"g ({dtype}[2] x) => (float[] y) {{ {body} }}", **weights)
-    model = load(edited(rten_convert(source, tmp_path), as_before_types))
+    model = load(edited(rten_convert(source, tmp_path), without_declared_types))
     assert model.inputs[0].dtype == load(source).inputs[0].dtype
 
 
@@ -126,7 +126,7 @@ def test_an_unnamed_size_takes_any_size(tmp_path):
     assert model.run({"x": normal(5)})["y"].shape == (5,)
 
 
-def ints(*items):
+def int32(*items):
     return np.array(items, np.int32)
 
 
@@ -134,37 +134,41 @@ FLOATS = np.array([np.nan, -np.inf, -3e9, -200.7, -0.9, 1.9, 300, 3e9], np.float
 MEANINGS = {
     "logic takes any non-zero": (
         "t = And(a, b) y = Not(t)",
-        [ints(2, 0, -1), ints(1, 5, 4)],
+        [int32(2, 0, -1), int32(1, 5, 4)],
         [0, 1, 0],
     ),
-    "comparisons can be added": ("t = Less(a, b) y = Add(t, t)", [ints(1, 7), ints(2, 3)], [2, 0]),
-    "and summed": ("t = Less(a, b) y = ReduceSum(t)", [ints(1, 1), ints(2, 3)], [2]),
+    "comparisons can be added": (
+        "t = Less(a, b) y = Add(t, t)",
+        [int32(1, 7), int32(2, 3)],
+        [2, 0],
+    ),
+    "and summed": ("t = Less(a, b) y = ReduceSum(t)", [int32(1, 1), int32(2, 3)], [2]),
     "and joined with numbers": (
         "t = Less(a, b) y = Concat<axis = 0>(t, seven)",
-        [ints(1), ints(2)],
+        [int32(1), int32(2)],
         [1, 7],
     ),
     "and scattered into sums": (
         't = Less(a, b) y = ScatterElements<reduction = "add">(t, a, t)',
-        [ints(0, 0), ints(1, 1)],
+        [int32(0, 0), int32(1, 1)],
         [3, 1],
     ),
-    "and used as indices": ("t = Less(a, b) y = Gather(b, t)", [ints(9, 1), ints(5, 6)], [5, 6]),
+    "and used as indices": ("t = Less(a, b) y = Gather(b, t)", [int32(9, 1), int32(5, 6)], [5, 6]),
     "a loop may count with a mask": (
         """t = Less(a, b)
         y = Loop(seven, "", t) <body = g (int32 i, int32 go, int32[] n) => (int32 go, int32[] m) {
             m = Add(n, t)
         }>""",
-        [ints(1, 7), ints(2, 3)],
+        [int32(1, 7), int32(2, 3)],
         [8, 0],
     ),
     "branches may differ in kind": (
         """y = If(a) <then_branch = t () => (int32[] r) { r = Less(a, b) },
                       else_branch = e () => (int32[] r) { r = Shape(b) }>""",
-        [ints(5), ints(9, 1)],
+        [int32(5), int32(9, 1)],
         [1, 0],
     ),
-    "a cast to bool keeps the number": ("y = Cast<to = 9>(a)", [ints(2, 0), ints(0)], [2, 0]),
+    "a cast to bool keeps the number": ("y = Cast<to = 9>(a)", [int32(2, 0), int32(0)], [2, 0]),
 }
 
 
@@ -172,13 +176,13 @@ MEANINGS = {
 def test_int32_means_what_it_does_in_rten(body, inputs, expected, tmp_path):
     source = parse(f"g (int32[] a, int32[] b) => (int32[] y) {{ {body} }}", seven=[7])
     model = load(rten_convert(source, tmp_path, "--no-infer-shapes"))
-    assert_same(model.run(dict(zip("ab", inputs, strict=True)))["y"], ints(*expected))
+    assert_same(model.run(dict(zip("ab", inputs, strict=True)))["y"], int32(*expected))
 
 
 @pytest.mark.parametrize(
     ("code", "expected"),
     [
-        (6, ints(0, -(2**31), -(2**31), -200, 0, 1, 300, 2**31 - 1)),
+        (6, int32(0, -(2**31), -(2**31), -200, 0, 1, 300, 2**31 - 1)),
         (3, np.int8([0, -128, -128, -128, 0, 1, 127, 127])),
         (2, np.uint8([0, 0, 0, 0, 0, 1, 255, 255])),
     ],

@@ -12,11 +12,10 @@ import pytest
 
 import tenserve
 from tenserve_engine import EngineError, load
-from tests.support.arrays import floats, normal
+from tests.support.arrays import INT64_MAX, floats, normal
 from tests.support.oracle import MODES, Case, assert_same, microsoft, parse, run_onnxruntime
 from tests.support.rten import decode_upstream, describe, narrowed, rten_convert, save, verify
 
-HUGE = 2**63 - 1
 IMAGE, LINE = normal(1, 2, 6, 7), normal(1, 2, 9)
 
 
@@ -27,7 +26,9 @@ REWRITTEN = {
     "argmax-default-axis": Case("ArgMax", [normal(3, 4)]),
     "constant-of-shape-default": Case("ConstantOfShape", [np.array([2, 3])]),
     "clip-max-only": Case("Clip", [normal(9)], {"max": 0.1}, opset=7),
-    "slice": Case("Slice", [normal(4, 5)], {"starts": [1], "ends": [HUGE], "axes": [1]}, opset=9),
+    "slice": Case(
+        "Slice", [normal(4, 5)], {"starts": [1], "ends": [INT64_MAX], "axes": [1]}, opset=9
+    ),
     "pad": Case("Pad", [normal(2, 2)], {"pads": [0, 1, 2, 0], "value": 3.0}, opset=9),
     "top-k": Case("TopK", [normal(2, 5)], {"k": 2}, opset=9, outputs=2),
     "split": Case("Split", [normal(5)], {"split": [2, 3]}, opset=11, outputs=2),
@@ -197,7 +198,7 @@ REFUSED = {
         n=np.int32([2]),
     ),
     "1099511627776, beyond int32": one_node("y = Add(x, big)", "int64[2]", "int64[2]", big=2**40),
-    "beyond int32": one_node("y = Max(x, big)", "int64[2]", "int64[2]", big=HUGE),
+    "beyond int32": one_node("y = Max(x, big)", "int64[2]", "int64[2]", big=INT64_MAX),
 }
 
 

@@ -7,7 +7,6 @@ import pytest
 
 from tenserve_engine import InputError, RunCancelled, RunOptions, load
 from tenserve_engine.device import tape
-from tenserve_engine.host import cgroup_quotas
 from tenserve_engine.runtime import blas
 from tests.support.arrays import normal
 from tests.support.oracle import assert_same, in_every_mode, parse, run_onnxruntime
@@ -162,20 +161,3 @@ def test_a_dropped_model_frees_its_packed_weights():
     del model
     gc.collect()
     assert kernel() is None
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "quotas"),
-    [
-        ("0::/", {"cpu.max": "150000 100000"}, [1.5]),
-        ("0::/", {"cpu.max": "max 100000"}, []),
-        ("0::/a/b", {"a/cpu.max": "200000 100000", "a/b/cpu.max": "max 100000"}, [2]),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, [0.5]),
-        ("4:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_cpu_quotas(tmp_path, membership, files, quotas):
-    for name, text in {"membership": membership, **files}.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cgroup_quotas(tmp_path, tmp_path / "membership") == quotas

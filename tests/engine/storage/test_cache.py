@@ -16,6 +16,7 @@ from tenserve_engine import EngineError
 from tenserve_engine.storage import cache as cache_module
 from tenserve_engine.storage import mapping
 from tenserve_engine.storage.cache import Cache
+from tests.support.arrays import unaligned
 from tests.support.resources import folder_size, mappings_under, open_descriptors
 
 WEIGHT = np.arange(300 * 200, dtype=np.float32).reshape(300, 200)
@@ -91,8 +92,8 @@ def test_the_default_folder(tmp_path, monkeypatch):
 
 def test_equal_content_is_built_once_wherever_it_lies(tmp_path):
     doubled(Cache(tmp_path))
-    unaligned = np.frombuffer(b"\0" + WEIGHT.tobytes(), np.float32, offset=1).reshape(WEIGHT.shape)
-    np.testing.assert_array_equal(Cache(tmp_path).array("double", [unaligned], never), WEIGHT * 2)
+    cached = Cache(tmp_path).array("double", [unaligned(WEIGHT)], never)
+    np.testing.assert_array_equal(cached, WEIGHT * 2)
 
 
 @pytest.mark.parametrize("from_cache", [False, True], ids=["plain", "views-of-an-entry"])

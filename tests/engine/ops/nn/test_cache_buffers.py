@@ -1,12 +1,19 @@
 """Attention whose past and present are one buffer of a fixed size, against ONNX Runtime."""
 
 import numpy as np
-import onnxruntime
 import pytest
+from onnxruntime import OrtValue
 
 from tenserve_engine import InputError, load
 from tests.support.arrays import ints, normal
-from tests.support.oracle import MODES, assert_same, in_every_mode, microsoft, run_onnxruntime
+from tests.support.oracle import (
+    MODES,
+    assert_same,
+    in_every_mode,
+    microsoft,
+    onnxruntime_session,
+    run_onnxruntime,
+)
 
 WINDOW = 4
 
@@ -69,9 +76,9 @@ def test_each_sequence_of_a_batch_slides_on_its_own():
 
 def run_with_shared_buffers(step):
     """ONNX Runtime's answer, with each present bound to the memory of its past."""
-    session = onnxruntime.InferenceSession(step.model, providers=["CPUExecutionProvider"])
+    session = onnxruntime_session(step.model)
     binding = session.io_binding()
-    values = {k: onnxruntime.OrtValue.ortvalue_from_numpy(x.copy()) for k, x in step.feeds.items()}
+    values = {k: OrtValue.ortvalue_from_numpy(x.copy()) for k, x in step.feeds.items()}
     for name, value in values.items():
         binding.bind_ortvalue_input(name, value)
     binding.bind_output("y0")
