@@ -3,7 +3,7 @@
 import numpy as np
 import onnx
 import pytest
-from onnxruntime.capi import onnxruntime_pybind11_state as refusals
+from onnxruntime.capi import onnxruntime_pybind11_state as errors
 
 from tenserve_engine import InputError, load
 from tests.support.oracle import MODES, assert_same, onnxruntime_session
@@ -51,7 +51,7 @@ def expected_of(kind, feeds, plain, session):
         expected = None
     try:
         reference = session.run(None, {name: x.copy() for name, x in feeds.items()})
-    except (refusals.Fail, refusals.InvalidArgument, refusals.RuntimeException):
+    except (errors.Fail, errors.InvalidArgument, errors.RuntimeException):
         if kind != "empty":
             raise
         return expected
@@ -80,6 +80,7 @@ def assert_outliers_stay_put(graph, plain, models):
 @pytest.mark.parametrize("seed", seeds("0:60"))
 def test_every_path_agrees(seed):
     graph = random_graph(seed)
+    # Pytest shows this when the test fails.
     print(onnx.printer.to_text(onnx.helper.make_graph(graph.nodes, "nodes", [], [])))
     model = graph.model().SerializeToString()
     original = bytearray(model)

@@ -1,4 +1,4 @@
-"""The kernels of a decoder's step that no file's graph reaches in all their forms."""
+"""Paged attention and quantized table look-ups, in more forms than the test decoders reach."""
 
 import numpy as np
 import pytest
@@ -26,7 +26,7 @@ FORMS = {
 
 
 def attention_over(operands, kernels, attributes):
-    """A function of the operands, for any number of tokens."""
+    """The program of one CachedAttention node, with the operands' token axes left open."""
     tokens, inputs = dims.symbol("tokens"), []
     for index, x in enumerate(operands):
         shape = tuple(tokens if size == LENGTH else size for size in x.shape)

@@ -20,9 +20,9 @@ SIZES = [
 ]
 
 
-def dense(depth, columns, tail, residual="[n, m]"):
+def dense(depth, columns, tail, residual_shape):
     return parse(
-        f"""g (float[n, {depth}] x, float{residual} r) => (float[n, {columns}] y) {{
+        f"""g (float[n, {depth}] x, float{residual_shape} r) => (float[n, {columns}] y) {{
             product = MatMul(x, w)
             biased = Add(product, b)
             total = Add(r, biased)

@@ -73,7 +73,7 @@ def classifiers():
 MODELS = {
     **{f"{name}-binary": (model, X, TWO) for name, model in classifiers().items()},
     **{f"{name}-multiclass": (model, X, FOUR) for name, model in classifiers().items()},
-    "one-class-tree": (tree.DecisionTreeClassifier(), X, TWO * 0 + 1),
+    "one-class-tree": (tree.DecisionTreeClassifier(), X, np.ones_like(TWO)),
     "linear-two-targets": (linear_model.LinearRegression(), X, X[:, :2] * TARGET[:, None]),
     "svr": (svm.SVR(), X, TARGET),
     "one-class-svm": (svm.OneClassSVM(), X[::2] * 1.1, None),
@@ -114,7 +114,7 @@ MODELS = {
     "tf-idf": (
         make_pipeline(text.TfidfVectorizer(), linear_model.LogisticRegression()),
         TEXTS,
-        TWO[:4] * 0 + [1, 2, 1, 3],
+        np.array([1, 2, 1, 3]),
     ),
 }
 

@@ -13,7 +13,7 @@ TRANSFORMS = ["NONE", "LOGISTIC", "SOFTMAX", "SOFTMAX_ZERO"]
 SIGNS = np.float32([[-1], [1]])
 
 
-def floats(count):
+def random_list(count):
     return normal(count).tolist()
 
 
@@ -70,7 +70,7 @@ def numbered_trees(dtype, **changes):
 
 def linear_classifier(scores, **attributes):
     labels = {"classlabels_strings": list("abc"[: max(scores, 2)])}
-    weights = {"coefficients": floats(3 * scores), "intercepts": floats(scores)}
+    weights = {"coefficients": random_list(3 * scores), "intercepts": random_list(scores)}
     return ml("LinearClassifier", normal(6, 3), outputs=2, **labels, **weights, **attributes)
 
 
@@ -92,7 +92,7 @@ CASES = {
     },
     **{
         f"forest-{name}": stump_regressor(
-            **stump("target", [1, 1, 2, 2], [0, 1, 0, 1], floats(4)),
+            **stump("target", [1, 1, 2, 2], [0, 1, 0, 1], random_list(4)),
             n_targets=2,
             base_values=[0.5, -1],
             post_transform=name,
@@ -106,7 +106,7 @@ CASES = {
     "forest-deep-one-row": random_forest(4, trees=20, depth=11, targets=2, rows=1),
     "forest-doubles": random_forest(5, trees=9, depth=4, targets=1, rows=60, dtype=np.float64),
     "forest-of-leaves": random_forest(6, trees=3, depth=0, targets=2, rows=2),
-    "forest-repeated-vote": stump_regressor(**stump("target", [1, 1, 2], [0] * 3, floats(3))),
+    "forest-repeated-vote": stump_regressor(**stump("target", [1, 1, 2], [0] * 3, random_list(3))),
     "distances": Case("CDist", [normal(3, 4), normal(2, 4)], opset=1, domain="com.microsoft"),
     "forest-no-rows": stump_regressor(SIGNS[:0]),
     "forest-probit": stump_regressor(post_transform="PROBIT"),
@@ -127,20 +127,20 @@ CASES = {
         for scores in (1, 2, 3)
         for name in TRANSFORMS
     },
-    "linear-vector": ml("LinearRegressor", normal(3), coefficients=floats(6), targets=2),
+    "linear-vector": ml("LinearRegressor", normal(3), coefficients=random_list(6), targets=2),
     "svm-linear": ml(
         "SVMClassifier",
         normal(5, 2),
         outputs=2,
         classlabels_ints=[3, 4, 5],
-        coefficients=floats(6),
+        coefficients=random_list(6),
         rho=[0.5],
         kernel_params=[0.0, 0, 0],
     ),
     "svm-one-class": ml(
         "SVMRegressor",
         normal(6, 2),
-        coefficients=floats(2),
+        coefficients=random_list(2),
         rho=[0.1],
         one_class=1,
         kernel_params=[0.0, 0, 0],

@@ -1,4 +1,4 @@
-"""What keeps Python's share of a run small changes no answer and hides no error."""
+"""The fast paths for small models and repeated calls change no answer and hide no error."""
 
 import itertools
 from unittest.mock import patch

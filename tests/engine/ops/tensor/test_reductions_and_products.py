@@ -9,7 +9,7 @@ X = abs(normal(2, 3, 4))
 REDUCTIONS = ("Sum", "Prod", "Max", "Min", "Mean", "L1", "L2", "SumSquare", "LogSum", "LogSumExp")
 
 
-def whole(*shape, scale=50, dtype=np.int32):
+def integers(*shape, scale=50, dtype=np.int32):
     return (normal(*shape) * scale).astype(dtype)
 
 
@@ -55,10 +55,10 @@ CASES |= {
         )
     },
     "MatMul-float16": Case("MatMul", [normal(n, 40, dtype=np.float16) for n in (3, 40)]),
-    "MatMul-small-integers": Case("MatMul", [whole(2, 3), whole(3, 2)]),
-    "MatMul-exact-in-float32": Case("MatMul", [whole(20, 30), whole(30, 20)]),
-    "MatMul-wraps": Case("MatMul", [whole(20, 20, scale=1e5), whole(20, 20, scale=1e5)]),
-    "MatMul-past-float64": Case("MatMul", [whole(20, 20, scale=1e8, dtype=np.int64) + 1] * 2),
+    "MatMul-small-integers": Case("MatMul", [integers(2, 3), integers(3, 2)]),
+    "MatMul-exact-in-float32": Case("MatMul", [integers(20, 30), integers(30, 20)]),
+    "MatMul-wraps": Case("MatMul", [integers(20, 20, scale=1e5), integers(20, 20, scale=1e5)]),
+    "MatMul-past-float64": Case("MatMul", [integers(20, 20, scale=1e8, dtype=np.int64) + 1] * 2),
     "Gemm-bias": Case("Gemm", [normal(2, 3), normal(3, 4), normal(4)], opset=7),
     "Gemm-no-bias": Case("Gemm", [normal(2, 3), normal(4, 3)], {"transB": 1}, opset=11),
     "Gemm-scaled": Case(
@@ -77,7 +77,7 @@ CASES |= {
     "Einsum-three": einsum("ab,bc,cd->ad", (12, 14), (14, 16), (16, 10)),
     "Einsum-scalar": einsum(",i->i", (), (3,)),
     "Einsum-empty": einsum("ij,jk->ik", (0, 3), (3, 2)),
-    "Einsum-integers": Case("Einsum", [whole(30, 40), whole(40, 30)], {"equation": "ij,jk"}),
+    "Einsum-integers": Case("Einsum", [integers(30, 40), integers(40, 30)], {"equation": "ij,jk"}),
 }
 
 

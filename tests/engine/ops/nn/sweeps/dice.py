@@ -1,4 +1,4 @@
-"""Seeded draws of operands and attributes, and the cases made of them."""
+"""Seeded draws of operands and attributes, and the registry of sweeps."""
 
 import random
 
@@ -8,6 +8,7 @@ SWEEPS = {}
 
 
 def sweep(function):
+    """Register a function from `Dice` to a case, as one from a seed to a case."""
     SWEEPS[function.__name__] = lambda seed: function(Dice(seed))
     return function
 

@@ -1,4 +1,4 @@
-"""ONNX Runtime's own operators."""
+"""ONNX Runtime's own attention, normalization, fused and quantized operators."""
 
 import ml_dtypes
 import numpy as np

@@ -25,9 +25,9 @@ def _window(d, rank, *, dilated=True):
 @sweep
 def conv(d):
     attributes, kernel, sizes = _window(d, d.randint(1, 3))
-    batch, group, depth, made = d.sizes(4, 1, 3)
-    x, weight = d.normal(batch, group * depth, *sizes), d.normal(group * made, depth, *kernel)
-    inputs = [x, weight, d.maybe(d.normal(group * made))]
+    batch, group, depth, filters = d.sizes(4, 1, 3)
+    x, weight = d.normal(batch, group * depth, *sizes), d.normal(group * filters, depth, *kernel)
+    inputs = [x, weight, d.maybe(d.normal(group * filters))]
     return case(
         "Conv", inputs, d.pick(7, 11, 22), group=group, kernel_shape=d.maybe(kernel), **attributes
     )
@@ -37,15 +37,15 @@ def conv(d):
 def conv_transpose(d):
     rank = d.randint(1, 3)
     attributes, kernel, sizes = _window(d, rank)
-    batch, group, depth, made = d.sizes(4, 1, 3)
+    batch, group, depth, filters = d.sizes(4, 1, 3)
     strides = attributes["strides"] or [1] * rank
     if attributes["auto_pad"] in (None, "VALID"):
         attributes["output_padding"] = d.maybe([d.randrange(stride) for stride in strides])
     if not attributes["auto_pad"] and d.random() < 0.3:
         axes = zip(sizes, strides, kernel, strict=True)
         attributes["output_shape"] = [(n - 1) * s + d.randint(1, k) for n, s, k in axes]
-    x, weight = d.normal(batch, group * depth, *sizes), d.normal(group * depth, made, *kernel)
-    inputs = [x, weight, d.maybe(d.normal(group * made))]
+    x, weight = d.normal(batch, group * depth, *sizes), d.normal(group * depth, filters, *kernel)
+    inputs = [x, weight, d.maybe(d.normal(group * filters))]
     return case("ConvTranspose", inputs, d.pick(7, 11, 22), group=group, **attributes)
 
 
@@ -88,9 +88,9 @@ def col2im(d):
     return case("Col2Im", [x, sizes, kernel], 18, strides=strides, dilations=dilations, pads=pads)
 
 
-def _pool(d, name, opset, ceils, dilates, **own):
-    attributes, kernel, sizes = _window(d, d.randint(1, 3), dilated=opset >= dilates)
-    ceil_mode = d.flip() if opset >= ceils else None
+def _pool(d, name, opset, ceil_mode_since, dilations_since, **own):
+    attributes, kernel, sizes = _window(d, d.randint(1, 3), dilated=opset >= dilations_since)
+    ceil_mode = d.flip() if opset >= ceil_mode_since else None
     x = d.normal(*d.sizes(2, 1, 3), *sizes)
     return case(name, [x], opset, kernel_shape=kernel, ceil_mode=ceil_mode, **attributes, **own)
 
@@ -99,10 +99,10 @@ def _pool(d, name, opset, ceils, dilates, **own):
 def max_pool(d):
     opset = d.pick(7, 8, 10, 12, 22)
     own = {"outputs": d.randint(1, 2), "storage_order": d.flip()} if opset > 7 else {}
-    made = _pool(d, "MaxPool", opset, 10, 10, **own)
+    pool = _pool(d, "MaxPool", opset, 10, 10, **own)
     if opset >= 12 and d.flip():
-        made.inputs[0] = made.inputs[0].astype(np.int8)
-    return made
+        pool.inputs[0] = pool.inputs[0].astype(np.int8)
+    return pool
 
 
 @sweep

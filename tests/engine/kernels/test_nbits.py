@@ -1,3 +1,5 @@
+"""`MatMulNBits` on float32 inputs."""
+
 import numpy as np
 import pytest
 
