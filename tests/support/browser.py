@@ -1,6 +1,7 @@
 """Headless Chromium, from PATH, and the steps that the console's tests share."""
 
 import shutil
+import subprocess
 from contextlib import contextmanager
 from urllib.parse import parse_qsl
 
@@ -51,6 +52,17 @@ def choose_file(page, control, contents, name="request.json"):
     with page.expect_file_chooser() as chooser:
         control.click()
     chooser.value.set_files({"name": name, "mimeType": "", "buffer": contents})
+
+
+def enter_key(page, key):
+    page.get_by_label("API key or admin key").fill(key)
+    page.keyboard.press("Enter")
+
+
+def curl(page, folder=None):
+    """The output of the curl command that the page shows, run in `folder`."""
+    command = page.locator(".curl").text_content()
+    return subprocess.check_output(command, shell=True, stderr=subprocess.DEVNULL, cwd=folder)
 
 
 def forgive(errors, *causes):

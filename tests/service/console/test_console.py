@@ -2,13 +2,12 @@
 
 import json
 import os
-import subprocess
 
 import pytest
 from playwright.sync_api import expect
 
 from tenserve.serving.repository.discovery import DEMO
-from tests.support.browser import CHROMIUM, chromium
+from tests.support.browser import CHROMIUM, button, chromium, curl, enter_key, link
 from tests.support.hostile import HTML, hostile_model
 from tests.support.oracle import parse
 from tests.support.server import PATIENCE, serving
@@ -16,7 +15,6 @@ from tests.support.server import PATIENCE, serving
 pytestmark = pytest.mark.skipif(
     CHROMIUM is None and "CI" not in os.environ, reason="chromium is not on PATH"
 )
-expect.set_options(timeout=PATIENCE * 1000)
 
 CHAIN_LENGTH = 3000
 
@@ -43,29 +41,14 @@ def browser():
 
 
 @pytest.fixture
-def errors():
-    """What the browser logged. A test removes those that it expects."""
-    errors = []
-    yield errors
-    assert errors == []
-
-
-@pytest.fixture
 def page(browser, errors):
+    """A new tab for each test, since these add routes and listeners to it, or close it."""
     page = browser.new_page()
     page.set_default_timeout(PATIENCE * 1000)
     page.on("pageerror", lambda error: errors.append(error.message))
     page.on("console", lambda message: errors.append(message.text))
     yield page
     page.close()
-
-
-def link(page, name):
-    return page.get_by_role("link", name=name, exact=True)
-
-
-def button(page, name):
-    return page.get_by_role("button", name=name, exact=True)
 
 
 def test_runs_the_demo_finds_a_node_and_shows_the_profile(server, page):
@@ -79,9 +62,7 @@ def test_runs_the_demo_finds_a_node_and_shows_the_profile(server, page):
     link(page, "Run").click()
     button(page, "Run").click()
     expect(page.locator(".answer")).to_have_text("7")
-    command = page.locator(".curl").text_content()
-    answer = subprocess.check_output(command, shell=True, stderr=subprocess.DEVNULL)
-    assert json.loads(answer)["outputs"]["digit"] == [7]
+    assert json.loads(curl(page))["outputs"]["digit"] == [7]
 
     button(page, "Profile").click()
     page.locator(".profile").get_by_role("link", name="normalize").click()
@@ -173,18 +154,14 @@ def test_works_under_a_base_path(server, page):
 
 
 def test_asks_for_a_key(page, errors):
-    def enter(key):
-        page.get_by_label("API key or admin key").fill(key)
-        page.keyboard.press("Enter")
-
     with serving("--api-key", "sesame", "--admin-key", "royal") as server:
         page.goto(f"{server.url}/#model=digits&tab=run&output=logits")
-        enter("wrong")
+        enter_key(page, "wrong")
         expect(page.get_by_role("dialog")).to_contain_text("did not accept that key")
-        enter("sesame")
+        enter_key(page, "sesame")
         button(page, "Run").click()
         button(page, "Enter a key").click()
-        enter("royal")
+        enter_key(page, "royal")
         expect(page.locator(".output h3")).to_contain_text("logits")
         assert "royal" not in page.content()
         page.close()

@@ -1,11 +1,10 @@
 """The page at /docs, which needs nothing but the server."""
 
 import json
-import subprocess
 
 from playwright.sync_api import expect
 
-from tests.support.browser import button, choose_file, forgive, link
+from tests.support.browser import button, choose_file, curl, forgive, link
 from tests.support.hostile import HTML
 
 
@@ -47,9 +46,7 @@ def test_the_example_request_works_here_and_with_curl(server, page):
     button(page, "Send").click()
     expect(page.locator(".results .badge")).to_have_text("200")
     expect(button(page.locator(".results"), "Copy")).to_be_visible()
-    command = page.locator(".curl").text_content()
-    answer = subprocess.check_output(command, shell=True, stderr=subprocess.DEVNULL)
-    assert json.loads(page.locator(".response").text_content()) == json.loads(answer)
+    assert json.loads(page.locator(".response").text_content()) == json.loads(curl(page))
 
 
 def test_takes_parameters_and_files_and_shows_refusals(server, page, errors):

@@ -7,7 +7,7 @@ import signal
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.browser import address, button, forgive, link
+from tests.support.browser import address, button, enter_key, forgive, link
 from tests.support.oracle import parse
 from tests.support.server import serving, wait_until
 
@@ -38,11 +38,6 @@ def put(folder, name, version, data):
 
 def load(server, name):
     return server.http.post(f"/v2/repository/models/{name}/load").status_code
-
-
-def enter_key(page, key):
-    page.get_by_label("API key or admin key").fill(key)
-    page.keyboard.press("Enter")
 
 
 def test_a_replaced_model_takes_over_the_page_and_keeps_the_chosen_node(changing, folder, page):

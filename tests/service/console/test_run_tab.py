@@ -3,12 +3,11 @@
 import csv
 import json
 import re
-import subprocess
 
 import numpy as np
 from playwright.sync_api import expect
 
-from tests.support.browser import button, choose_file, downloaded, forgive, link
+from tests.support.browser import button, choose_file, curl, downloaded, forgive, link
 from tests.support.hostile import HTML
 
 
@@ -112,9 +111,7 @@ def test_text_stays_text_in_the_page_in_a_shell_and_in_a_spreadsheet(server, pag
     expect(page.locator("tbody tr").first.locator("td")).to_have_text(texts)
     assert page.locator("main img").count() == 0
     assert saved_rows(page, "y")[1] == ["0", HTML, "'=SUM(A1)", *texts[2:]]
-    command = page.locator(".curl").text_content()
-    answer = subprocess.check_output(command, shell=True, stderr=subprocess.DEVNULL)
-    assert json.loads(answer)["outputs"]["y"] == [texts, texts]
+    assert json.loads(curl(page))["outputs"]["y"] == [texts, texts]
 
 
 def test_an_answer_too_large_to_show_can_be_saved_and_still_has_its_reports(server, page):

@@ -2,14 +2,13 @@
 
 import io
 import json
-import subprocess
 
 import numpy as np
 import pytest
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.browser import button, choose_file, forgive
+from tests.support.browser import button, choose_file, curl, forgive
 from tests.support.decoders import Decoder
 from tests.support.hostile import HTML
 from tests.support.oracle import parse
@@ -37,11 +36,6 @@ def tasks(tmp_path_factory):
 
 def open_form(page, server, model):
     page.goto(f"{server.url}/#model={model}&tab=run")
-
-
-def curl(page, folder=None):
-    command = page.locator(".curl").text_content()
-    return subprocess.check_output(command, shell=True, stderr=subprocess.DEVNULL, cwd=folder)
 
 
 def test_texts_get_their_similarities(tasks, page):
