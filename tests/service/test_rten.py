@@ -7,7 +7,7 @@ from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from tests.support.oracle import assert_same, parse
 from tests.support.rten import narrowed, rten_convert
-from tests.support.server import serving
+from tests.support.server import PATIENCE, serving
 from tests.support.silero import assert_follows_stream, silero_pair
 
 MASKED = """g (int64[batch, 2] ids, bool[batch, 2] keep) => (int64[batch, 2] kept) {
@@ -27,7 +27,7 @@ def client(silero, tmp_path_factory):
     twin = masked.with_name("source.onnx")
     with (
         serving(f"silero={silero[1]}", f"masked={masked}", f"twin={twin}") as server,
-        triton.InferenceServerClient(server.address) as client,
+        triton.InferenceServerClient(server.address, network_timeout=PATIENCE) as client,
     ):
         yield client
 

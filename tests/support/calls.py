@@ -5,7 +5,7 @@ import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
-from tests.support.server import PATIENCE
+from tests.support.server import PATIENCE, wait_until
 
 
 def predict(server, model, inputs, headers=None, **rest):
@@ -56,3 +56,12 @@ def metrics(server, *samples):
 
 def metric(server, sample):
     return metrics(server, sample)[0]
+
+
+def wait_for_requests(server, *, running, queued):
+    """Wait until exactly this many requests run and are queued, and no other is in flight."""
+    gauges = "tenserve_runs_in_progress", "tenserve_queue_depth", "tenserve_requests_in_flight"
+    wait_until(
+        lambda: metrics(server, *gauges) == (running, queued, running + queued),
+        f"{running} running, {queued} queued",
+    )

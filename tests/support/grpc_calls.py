@@ -11,10 +11,10 @@ def grpc_address(server):
     return re.search(r"gRPC at ([\d.:]+)", server.log)[1]
 
 
-def tensors(module=triton, **arrays):
-    """Inputs for one of tritonclient's modules. A list is taken as float32."""
+def tensors(**arrays):
+    """Inputs for tritonclient's gRPC clients. A list is taken as float32."""
     arrays = {name: np.float32(x) if isinstance(x, list) else x for name, x in arrays.items()}
     return [
-        module.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
+        triton.InferInput(name, list(x.shape), np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
         for name, x in arrays.items()
     ]

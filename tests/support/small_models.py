@@ -82,3 +82,15 @@ def write_models(folder, *names):
     for name in names or MODELS:
         (folder / f"{name}.onnx").write_bytes(MODELS[name])
     return folder
+
+
+def full_batches(rows):
+    """Model settings under which a batch waits until it is full, so timing cannot split it."""
+    return f"batch_delay_ms = 200000\nmax_batch_size = {rows}\nmax_batch_ms = 1e6\n"
+
+
+def put(path, data):
+    """Write a file in place, as cp does, with any folders that it needs."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
+    return path

@@ -6,6 +6,7 @@ import numpy as np
 from tokenizers.implementations import BertWordPieceTokenizer
 
 from tests.support.oracle import parse
+from tests.support.small_models import put
 
 WORDS = "[PAD] [UNK] [CLS] [SEP] a good bad film ada love ##lace paris in , query : cafe".split()  # noqa: SIM905
 ID = {word: index for index, word in enumerate(WORDS)}
@@ -21,8 +22,7 @@ def write_folder(folder, model, files, name="model.onnx"):
     for path, content in {name: model, **files}.items():
         if content is not None:
             text = content if isinstance(content, bytes | str) else json.dumps(content)
-            (folder / path).parent.mkdir(parents=True, exist_ok=True)
-            (folder / path).write_bytes(text.encode() if isinstance(text, str) else text)
+            put(folder / path, text.encode() if isinstance(text, str) else text)
     return folder / name
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from tests.support.oracle import parse
-from tests.support.small_models import MODELS, scaling
+from tests.support.small_models import MODELS, put, scaling
 
 ACCUMULATOR = parse(
     """g (float[n, 1] x, float[n, 1] total_in) => (float[n, 1] y, float[n, 1] total_out) {
@@ -99,6 +99,5 @@ FILES = {
 
 def write_repository(folder, files=FILES):
     for name, contents in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        put(folder / name, contents.encode() if isinstance(contents, str) else contents)
     return folder

@@ -1,19 +1,14 @@
 """`tenserve inspect`, `run` and `convert`."""
 
 import json
-import shlex
 import subprocess
-from contextlib import redirect_stderr, redirect_stdout
-from io import BytesIO, StringIO, TextIOWrapper
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 
-from tenserve.cli import main
 from tenserve_engine import load
+from tests.support.commands import tenserve
 from tests.support.hostile import HTML, OUTPUT, hostile_model
 from tests.support.oracle import assert_same, parse
 from tests.support.server import serving
@@ -50,19 +45,6 @@ def folder(tmp_path, monkeypatch):
     np.save("wide.npy", X.astype(np.float64))
     np.save("half.npy", [0.5])
     np.save("pickled.npy", np.array([{}]))
-
-
-def tenserve(line, exit_code=0, stdin=b""):
-    with (
-        patch("sys.argv", ["tenserve", *shlex.split(line)]),
-        patch("sys.stdin", TextIOWrapper(BytesIO(stdin))),
-        redirect_stdout(StringIO()) as stdout,
-        redirect_stderr(StringIO()) as stderr,
-        pytest.raises(SystemExit) as ending,
-    ):
-        main()
-    assert ending.value.code == exit_code, stderr.getvalue()
-    return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
 
 
 def words(text):

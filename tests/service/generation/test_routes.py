@@ -2,8 +2,6 @@
 
 import json
 import socket
-import subprocess
-import sys
 from contextlib import ExitStack, contextmanager
 
 import numpy as np
@@ -12,7 +10,9 @@ import pytest
 from tokenizers import Tokenizer
 
 from tests.support.calls import at_once, metric, statistics
+from tests.support.commands import command
 from tests.support.decoders import END_OF_TURN, Decoder
+from tests.support.generating import log_softmax
 from tests.support.server import PATIENCE, serving, wait_until
 from tests.support.small_models import write_models
 
@@ -64,7 +64,7 @@ def greedy(tokenizer):
     tokens, logprobs = tokenizer.encode(HELLO_PROMPT).ids, []
     for _ in range(24):
         logits = Decoder().logits(tokens)[-1].astype(np.float64)
-        scores = logits - np.log(np.exp(logits).sum())
+        scores = log_softmax(logits)
         logits[END_OF_TURN] -= 100
         tokens.append(int(logits.argmax()))
         logprobs.append(scores[tokens[-1]])
@@ -295,23 +295,12 @@ def test_a_stream_finishes_on_the_old_model_and_within_the_grace_period(tmp_path
 
 
 def test_the_command_answers_a_prompt(folder, client):
-    words = [
-        sys.executable,
-        "-m",
-        "tenserve",
-        "run",
-        folder / "merged",
-        "Héllo 😀",
-        "--max-tokens",
-        "9",
-        *("--temperature", "5", "--top-k", "1"),
-    ]
-    done = subprocess.run(words, capture_output=True, timeout=PATIENCE)
+    flags = ["--max-tokens", 9, "--temperature", 5, "--top-k", 1]
+    done = command("run", folder / "merged", "Héllo 😀", *flags, text=False)
     expected = chat(client, max_tokens=9, logit_bias={}).choices[0].message.content
     assert done.stdout.decode() == expected + "\n", done.stderr
 
 
 def test_the_command_refuses_to_profile_a_prompt(folder):
-    words = [sys.executable, "-m", "tenserve", "run", folder / "merged", "Hello", "--profile"]
-    done = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+    done = command("run", folder / "merged", "Hello", "--profile")
     assert done.returncode and "a prompt takes many" in done.stderr

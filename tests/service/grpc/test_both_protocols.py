@@ -11,10 +11,10 @@ import pytest
 from tritonclient.grpc import service_pb2
 
 from tenserve.wire.datatypes import datatype_of
-from tests.support.calls import connect, metric, metrics, read_reply, statistics
+from tests.support.calls import connect, metric, metrics, read_reply, statistics, wait_for_requests
 from tests.support.grpc_calls import grpc_address
 from tests.support.server import PATIENCE, serving, wait_until
-from tests.support.small_models import FOREVER, write_models
+from tests.support.small_models import FOREVER, full_batches, write_models
 
 SERVICE = "/inference.GRPCInferenceService"
 API, ADMIN = {"x-api-key": "api"}, {"authorization": "Bearer admin"}
@@ -137,27 +137,17 @@ def infer(client, *arguments, **options):
         return finish()
 
 
-def expect(server, *, running, queued):
-    gauges = "tenserve_runs_in_progress", "tenserve_queue_depth", "tenserve_requests_in_flight"
-    wait_until(
-        lambda: metrics(server, *gauges) == (running, queued, running + queued),
-        f"{running} running, {queued} queued",
-    )
-
-
 @contextmanager
 def all_workers_held(client):
     with client.start("count", ENDLESS), client.start("count", ENDLESS):
-        expect(client.server, running=2, queued=0)
+        wait_for_requests(client.server, running=2, queued=0)
         yield
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_models(tmp_path_factory.mktemp("models"), "count", "double", "embed", "grow")
-    (folder / "embed.toml").write_text(
-        "batch_delay_ms = 200000\nmax_batch_size = 3\nmax_batch_ms = 1e6"
-    )
+    (folder / "embed.toml").write_text(full_batches(3))
     flags = """--grpc-port 0 --no-kernels --threads 1 --run-timeout 1000 --read-timeout 3
         --max-queue-size 3 --max-queue-ms 1000000000 --max-body-size 1MiB
         --max-pending-bytes 12MiB --api-key api --admin-key admin"""
@@ -176,7 +166,7 @@ def client(protocol, server):
     with closing(protocol(server)) as opened:
         yield opened
         server.http.headers.update(API)
-        expect(server, running=0, queued=0)
+        wait_for_requests(server, running=0, queued=0)
         wait_until(lambda: metric(server, "tenserve_pending_bytes") == 0, "all bytes to be freed")
         assert infer(opened, "count", {"steps": np.int64(3)}) == ("ok", [3])
     assert "Traceback" not in server.log
@@ -208,23 +198,23 @@ def test_a_full_queue_refuses_at_once_and_hang_ups_empty_it(client):
         with ExitStack() as stack:
             for _ in range(3):
                 stack.enter_context(client.start("count", ENDLESS))
-            expect(client.server, running=2, queued=3)
+            wait_for_requests(client.server, running=2, queued=3)
             assert infer(client, "count", {"steps": np.int64(1)})[0] == "unavailable"
             assert infer(client, "double", ROW) == ("ok", [2, 4, 6])
-        expect(client.server, running=2, queued=0)
+        wait_for_requests(client.server, running=2, queued=0)
 
 
 def test_a_message_is_bounded_and_counted(client):
     assert infer(client, "double", ROW, id="x" * 2**21)[0] == "too_large"
     with client.start("count", ENDLESS, id="x" * 900_000):
-        expect(client.server, running=1, queued=0)
+        wait_for_requests(client.server, running=1, queued=0)
         assert metric(client.server, "tenserve_pending_bytes") >= 900_000
 
 
 def test_a_timeout_fires_in_the_queue_and_in_a_run(client):
     with all_workers_held(client):
         assert infer(client, "count", ENDLESS, timeout=50_000)[0] == "timeout"
-        expect(client.server, running=2, queued=0)
+        wait_for_requests(client.server, running=2, queued=0)
     assert infer(client, "count", ENDLESS, timeout=200_000)[0] == "timeout"
 
 
@@ -242,7 +232,7 @@ def test_a_bad_neighbour_fails_alone(client):
 def test_grpcs_own_deadline_ends_a_run(client):
     with client.start("count", ENDLESS, deadline=1) as finish:
         assert finish()[0] == "timeout"
-        expect(client.server, running=0, queued=0)
+        wait_for_requests(client.server, running=0, queued=0)
 
 
 @only_grpc
@@ -254,9 +244,9 @@ def test_cancelling_a_stream_ends_all_its_requests(client):
     )
     call = client.channel.stream_stream(f"{SERVICE}/ModelStreamInfer")
     stream = call(iter([step.SerializeToString()] * 3), metadata=list(API.items()))
-    expect(client.server, running=2, queued=1)
+    wait_for_requests(client.server, running=2, queued=1)
     stream.cancel()
-    expect(client.server, running=0, queued=0)
+    wait_for_requests(client.server, running=0, queued=0)
 
 
 @only_grpc

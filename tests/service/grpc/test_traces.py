@@ -65,7 +65,8 @@ def tree(spans, parent_id=CALLERS_SPAN):
     ("protocol", "collector"), [("http/protobuf", http_collector), ("grpc", grpc_collector)]
 )
 def test_a_trace_runs_from_the_callers_span_down_to_the_run(tmp_path, protocol, collector):
-    wanted = {name: file for name, file in FILES.items() if name.startswith(("ra", "add", "bo"))}
+    models = "ranker/", "add/", "both/"
+    wanted = {name: file for name, file in FILES.items() if name.startswith(models)}
     folder, exports = write_repository(tmp_path, wanted), []
     with collector(exports) as port:
         env = {

@@ -6,7 +6,6 @@ import queue
 import shutil
 import ssl
 import subprocess
-import sys
 
 import grpc
 import numpy as np
@@ -23,9 +22,10 @@ from tritonclient.utils import InferenceServerException
 from tenserve.grpc import schema
 from tenserve.wire.datatypes import DTYPES
 from tests.support.calls import metric, statistics
+from tests.support.commands import command
 from tests.support.grpc_calls import grpc_address, tensors
 from tests.support.server import PATIENCE, serving, wait_until
-from tests.support.small_models import MODELS
+from tests.support.small_models import MODELS, full_batches
 from tests.support.triton_repository import ACCUMULATOR, ADD, FILES, write_repository
 
 TYPED = {
@@ -38,11 +38,10 @@ TYPED = {
     "FP64": ("fp64", [0.1, -1e300]),
     "BYTES": ("bytes", [b"", "é".encode()]),
 }
-FULL_BATCHES = "batch_delay_ms = 200000\nmax_batch_size = 4\nmax_batch_ms = 1e6\n"
 OURS = {
     **{f"echo-{datatype}.onnx": MODELS[f"echo-{datatype}"] for datatype in (*TYPED, "FP16")},
     "pair.onnx": ADD,
-    "pair.toml": FULL_BATCHES,
+    "pair.toml": full_batches(4),
     "sum.onnx": ACCUMULATOR,
     "sum.toml": 'state.total_in = "total_out"',
     "full.onnx": ACCUMULATOR,
@@ -306,8 +305,7 @@ def test_every_field_has_the_name_number_and_type_that_triton_gives_it():
 
 def test_a_port_in_use_is_explained(server):
     port = grpc_address(server).rpartition(":")[2]
-    command = [sys.executable, "-m", "tenserve", "serve", "--port", "0", "--grpc-port", port]
-    result = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE)
+    result = command("serve", "--port", 0, "--grpc-port", port)
     assert (result.returncode, "cannot listen for gRPC" in result.stderr) == (1, True)
 
 

@@ -7,17 +7,14 @@ from tests.support.calls import at_once, predict, statistics
 from tests.support.cases import BATCH_CASES
 from tests.support.oracle import assert_same
 from tests.support.server import serving
-from tests.support.small_models import MODELS, write_models
-
-# A batch starts the moment it is full, so these tests decide what is merged, not the clock.
-FULL_BATCHES = "batch_delay_ms = 200000\nmax_batch_size = 8\nmax_batch_ms = 1e6"
+from tests.support.small_models import MODELS, full_batches, write_models
 
 
 @pytest.fixture(scope="module")
 def server(tmp_path_factory):
     folder = write_models(tmp_path_factory.mktemp("models"), "double", "embed", "scale", "zip")
     for name in ("double", "embed", "scale", "zip"):
-        (folder / f"{name}.toml").write_text(FULL_BATCHES)
+        (folder / f"{name}.toml").write_text(full_batches(8))
     for name, config in {"small": "max_batch_size = 4", "solo": "batching = false"}.items():
         (folder / f"{name}.onnx").write_bytes(MODELS["embed"])
         (folder / f"{name}.toml").write_text(config)
@@ -85,7 +82,9 @@ def test_batches_can_be_capped_or_turned_off(server, model, most_rows):
     answers, runs = runs_during(server, model, lambda: at_once(ask, requests))
     assert answers == [(rows * 10).tolist() for rows in requests]
     sizes = [entry["batch_size"] for entry in statistics(server, model)["batch_stats"]]
-    assert (max(sizes), runs) == (1, 4) if model == "solo" else max(sizes) == most_rows
+    assert max(sizes) == most_rows
+    if model == "solo":
+        assert runs == len(requests)
 
 
 def test_a_bad_row_fails_a_request_that_was_cut(server):

@@ -14,9 +14,10 @@ import numpy as np
 import pytest
 
 from tests.support.calls import connect, metric, pending, predict, read_reply
+from tests.support.commands import command
 from tests.support.oracle import parse
 from tests.support.server import PATIENCE, serving, wait_until
-from tests.support.small_models import FOREVER, scaling, write_models
+from tests.support.small_models import FOREVER, put, scaling, write_models
 from tests.support.zoo import model_folder
 
 ROW = {"x": [[1, 1, 1]]}
@@ -49,16 +50,6 @@ def twice(x):
 
 CUSTOM_OPS = {"Twice": twice}
 """
-
-
-def put(path, data):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-
-
-def command(*arguments):
-    words = [sys.executable, "-m", "tenserve", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def index(server):
@@ -303,7 +294,7 @@ def test_idle_connections_cannot_lock_a_probe_out(tmp_path, hard, sheds):
 
     models = write_models(tmp_path, "count")
     with serving(models, before_exec=few_files) as server, ExitStack() as stack:
-        working = stack.enter_context(pending(server, "count", {"steps": FOREVER}))
+        stack.enter_context(pending(server, "count", {"steps": FOREVER}))
         wait_until(lambda: metric(server, "tenserve_requests_in_flight"))
         for count in range(300):
             stack.enter_context(connect(server))
@@ -311,7 +302,7 @@ def test_idle_connections_cannot_lock_a_probe_out(tmp_path, hard, sheds):
                 with pending(server, "count", {"steps": 1}) as probe:
                     assert read_reply(probe)[0] == 200
         assert ("closing idle connections" in server.log) == sheds
-        assert metric(server, "tenserve_requests_in_flight") == 1 and working
+        assert metric(server, "tenserve_requests_in_flight") == 1
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it uses prctl")

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import subprocess
-import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -12,7 +10,8 @@ import onnx
 import pytest
 
 from tests.support.calls import predict
-from tests.support.server import PATIENCE, serving, wait_until
+from tests.support.commands import command
+from tests.support.server import serving, wait_until
 from tests.support.small_models import scaling
 
 
@@ -99,6 +98,5 @@ def test_a_model_comes_from_one_commit_and_outlasts_a_stalled_hub(hub):
 
 
 def test_a_gated_repository_says_what_to_do(hub):
-    words = [sys.executable, "-m", "tenserve", "serve", "--port", "0", "hf://org/gated"]
-    result = subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
+    result = command("serve", "--port", 0, "hf://org/gated")
     assert (result.returncode, "set HF_TOKEN" in result.stderr) == (1, True), result.stderr

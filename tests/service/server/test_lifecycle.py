@@ -4,7 +4,6 @@ import shutil
 import signal
 import ssl
 import subprocess
-import sys
 from contextlib import ExitStack
 from importlib.resources import files
 from pathlib import Path
@@ -14,17 +13,13 @@ from starlette.testclient import TestClient
 
 import tenserve
 from tests.support.calls import at_once, metric, pending, predict, read_reply
+from tests.support.commands import command
 from tests.support.server import PATIENCE, serving, wait_until
 from tests.support.small_models import FOREVER, counting, scaling, write_models
 
 SEVEN = (files("tenserve") / "demo" / "request.json").read_bytes()
 ENDLESS = {"steps": FOREVER}
 ROW = {"x": [[1, 2, 3]]}
-
-
-def command(*arguments):
-    words = [sys.executable, "-m", "tenserve", *map(str, arguments)]
-    return subprocess.run(words, capture_output=True, text=True, timeout=PATIENCE)
 
 
 def test_an_empty_default_folder_serves_the_demo_and_logs_json(tmp_path):

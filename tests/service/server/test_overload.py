@@ -5,7 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 import pytest
 
-from tests.support.calls import connect, metric, metrics, pending, predict, read_reply
+from tests.support.calls import connect, metric, pending, predict, read_reply, wait_for_requests
 from tests.support.server import serving, wait_until
 from tests.support.small_models import FOREVER, MODELS, write_models
 
@@ -39,25 +39,17 @@ def limited(tmp_path_factory):
 @pytest.fixture
 def server(limited):
     yield limited
-    expect(limited, running=0, queued=0)
+    wait_for_requests(limited, running=0, queued=0)
     wait_until(lambda: metric(limited, "tenserve_pending_bytes") == 0, "all bytes to be released")
     assert predict(limited, "count", {"steps": 3}).json() == {"outputs": {"total": 3}}
     assert "Traceback" not in limited.log
-
-
-def expect(server, *, running, queued):
-    gauges = "tenserve_runs_in_progress", "tenserve_queue_depth", "tenserve_requests_in_flight"
-    wait_until(
-        lambda: metrics(server, *gauges) == (running, queued, running + queued),
-        f"{running} running, {queued} queued",
-    )
 
 
 @contextmanager
 def all_workers_held(server):
     with ExitStack() as stack:
         callers = [stack.enter_context(pending(server, "count", ENDLESS)) for _ in range(2)]
-        expect(server, running=2, queued=0)
+        wait_for_requests(server, running=2, queued=0)
         yield callers
 
 
@@ -66,20 +58,20 @@ def test_a_full_queue_refuses_at_once_and_hang_ups_empty_it(server):
         with ExitStack() as stack:
             for _ in range(3):
                 stack.enter_context(pending(server, "count", ENDLESS))
-            expect(server, running=2, queued=3)
+            wait_for_requests(server, running=2, queued=3)
             refusal = predict(server, "count", {"steps": 1})
             assert (refusal.status_code, refusal.headers["retry-after"]) == (503, "1")
-        expect(server, running=2, queued=0)
+        wait_for_requests(server, running=2, queued=0)
     assert metric(server, 'tenserve_refusals_total{reason="overloaded"}') >= 1
 
 
 def test_an_urgent_request_overtakes(server):
     with all_workers_held(server) as holders, pending(server, "count", ENDLESS):
-        expect(server, running=2, queued=1)
+        wait_for_requests(server, running=2, queued=1)
         with pending(
             server, "count", {"steps": 2}, parameters=ON_A_WORKER | {"priority": 1}
         ) as urgent:
-            expect(server, running=2, queued=2)
+            wait_for_requests(server, running=2, queued=2)
             holders[0].close()
             assert read_reply(urgent)[1]["outputs"] == {"total": 2}
 
@@ -90,7 +82,7 @@ def test_a_deadline_fires_in_the_queue(server):
             server, "count", {"steps": 1}, parameters=ON_A_WORKER | {"timeout": 50_000}
         )
         assert response.status_code == 504
-        expect(server, running=2, queued=0)
+        wait_for_requests(server, running=2, queued=0)
 
 
 def test_a_deadline_ends_a_run(server):
@@ -107,7 +99,7 @@ def test_an_endless_loop_in_a_model_that_was_quick_leaves_the_server_live(server
     for _ in range(5):
         predict(server, "count", {"steps": 1})
     with pending(server, "count", ENDLESS):
-        expect(server, running=1, queued=0)
+        wait_for_requests(server, running=1, queued=0)
         assert predict(server, "count", {"steps": 2}).json() == {"outputs": {"total": 2}}
 
 
@@ -157,7 +149,7 @@ def test_a_client_that_sends_it_all_before_reading_still_gets_its_refusal(server
 
 def test_bytes_in_progress_are_bounded(server):
     with all_workers_held(server), pending(server, "count", ENDLESS, id="x" * 900_000):
-        expect(server, running=2, queued=1)
+        wait_for_requests(server, running=2, queued=1)
         assert predict(server, "double", {"x": [[1, 2, 3]]}, id="x" * 900_000).status_code == 503
         assert predict(server, "double", {"x": [[1, 2, 3]]}).status_code == 200
 

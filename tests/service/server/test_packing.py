@@ -1,21 +1,18 @@
 """Tensor requests of unequal length share runs, and each caller gets its solo answer."""
 
-import subprocess
-import sys
-
 import numpy as np
 import pytest
 
 import tenserve
 from tenserve_engine import load
 from tests.support.calls import at_once, predict, statistics
+from tests.support.commands import command
 from tests.support.encoders import POSITIONS, encoder, request_of
 from tests.support.oracle import assert_same
 from tests.support.server import PATIENCE, serving
+from tests.support.small_models import full_batches
 from tests.support.zoo import model_folder
 
-# A batch starts the moment it is full, so these tests decide what is merged, not the clock.
-FULL_BATCHES = "batch_delay_ms = 200000\nmax_batch_size = 4\nmax_batch_ms = 1e6"
 MINILM = {"vocabulary": 30000, "names": ["token_type_ids"]}
 
 
@@ -23,7 +20,7 @@ MINILM = {"vocabulary": 30000, "names": ["token_type_ids"]}
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     small = {
-        "small": (encoder(mask="relative", embedding="counted"), FULL_BATCHES),
+        "small": (encoder(mask="relative", embedding="counted"), full_batches(4)),
         "cut": (encoder(head="mean"), "max_batch_size = 4"),
         "whole": (encoder(quantized=True), "max_batch_size = 4"),
         "off": (encoder(), "batching = false"),
@@ -108,6 +105,6 @@ def test_the_metadata_gives_the_verdict(client, name, batches, packs):
 
 def test_inspect_gives_the_verdict(tmp_path):
     (tmp_path / "m.onnx").write_bytes(encoder(quantized=True))
-    command = [sys.executable, "-m", "tenserve", "inspect", tmp_path / "m.onnx"]
-    text = subprocess.check_output(command, text=True)
-    assert "Batching: off" in text and "Packing of unequal lengths: on" in text
+    result = command("inspect", tmp_path / "m.onnx")
+    assert result.returncode == 0, result.stderr
+    assert "Batching: off" in result.stdout and "Packing of unequal lengths: on" in result.stdout

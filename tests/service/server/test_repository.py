@@ -7,14 +7,7 @@ import pytest
 
 from tests.support.calls import predict, statistics
 from tests.support.server import serving, wait_until
-from tests.support.small_models import scaling
-
-
-def put(path, data):
-    """In place, as cp writes a file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_bytes(data)
-    return path
+from tests.support.small_models import put, scaling
 
 
 def factor(server, model):

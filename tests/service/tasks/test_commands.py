@@ -3,44 +3,27 @@
 import csv
 import io
 import json
-import shlex
 import subprocess
-from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
-from types import SimpleNamespace
-from unittest.mock import patch
 
 import numpy as np
 import pytest
 from PIL import Image
 
-from tenserve.cli import main
 from tenserve.commands import run_tables
+from tests.support.commands import tenserve
 from tests.support.pipelines import COLUMNS, RECORDS, ROWS, as_csv
 from tests.support.task_folders import ID, STATES
 
 
 @pytest.fixture(autouse=True)
-def workplace(folders, tmp_path, monkeypatch):
+def working_directory(folders, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for path in folders.iterdir():
         Path(path.name).symlink_to(path)
     Path("rows.csv").write_bytes(as_csv().encode("cp1252"))
     Path("reviews.csv").write_text('label;Review\n1;"=good\nfilm"\n-2,5;bad\n')
     Image.new("RGB", (9, 9), "blue").save("photo.jpg")
-
-
-def tenserve(line, exit_code=0, stdin=b""):
-    with (
-        patch("sys.argv", ["tenserve", *shlex.split(line)]),
-        patch("sys.stdin", io.TextIOWrapper(io.BytesIO(stdin))),
-        redirect_stdout(io.StringIO()) as stdout,
-        redirect_stderr(io.StringIO()) as stderr,
-        pytest.raises(SystemExit) as ended,
-    ):
-        main()
-    assert ended.value.code == exit_code, stderr.getvalue()
-    return SimpleNamespace(stdout=stdout.getvalue(), stderr=stderr.getvalue())
 
 
 def table(text):

@@ -16,6 +16,7 @@ import pytest
 from PIL import Image
 
 import tenserve
+from tests.support.calls import statistics
 from tests.support.pipelines import RECORDS, as_csv
 from tests.support.server import serving, wait_until
 from tests.support.task_folders import FOLDERS, ID, LIMIT, STATES, modules, write_folder
@@ -120,17 +121,14 @@ def test_a_long_request_is_queued_a_window_at_a_time_and_short_ones_go_between(f
     """Were it queued whole, the queue would be full, and a short request refused."""
     options = ("--threads", 1, "--max-queue-size", 20, "--batch-delay-ms", 5)
     with serving(folders / "embedder", *options) as server, ThreadPoolExecutor(1) as pool:
-
-        def statistics():
-            return server.http.get("/v2/models/embedder/stats").json()["model_stats"][0]
-
         asked = {"model": "embedder", "input": [LONG] * 2048}
         long = pool.submit(post, server, "/v1/embeddings", json=asked)
-        wait_until(lambda: statistics()["execution_count"], "the first window")
+        wait_until(lambda: statistics(server, "embedder")["execution_count"], "the first window")
         while not long.done():
             post(server, "/v1/embeddings", json=asked | {"input": "a"})
         assert len(long.result()["data"]) == 2048
-        assert max(batch["batch_size"] for batch in statistics()["batch_stats"]) <= 20
+        batches = statistics(server, "embedder")["batch_stats"]
+        assert max(batch["batch_size"] for batch in batches) <= 20
 
 
 def test_cohere_reranks(server):

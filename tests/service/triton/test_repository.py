@@ -10,13 +10,12 @@ from tritonclient.utils import InferenceServerException
 from tests.support.calls import at_once, metric, predict, statistics
 from tests.support.oracle import onnxruntime_session
 from tests.support.server import PATIENCE, serving, wait_until
-from tests.support.small_models import MODELS, scaling
+from tests.support.small_models import MODELS, full_batches, scaling
 from tests.support.triton_repository import ACCUMULATOR, ADD, FILES, write_repository
 from tests.support.zoo import model_folder
 
 ROW = {"x": [[1, 2, 3]]}
 STATE = 'state.total_in = "total_out"\n'
-FULL_BATCHES = "batch_delay_ms = 200000\nmax_batch_size = 4\nmax_batch_ms = 1e6\n"
 
 
 def step(model, inputs, outputs):
@@ -28,7 +27,7 @@ OURS = {
     "lookup.toml": step("embed", "ids = 'ids'", "y = 'y'"),
     "running.toml": step("sum", "x = 'x'", "y = 'm'") + step("negate", "x = 'm'", "y = 'y'"),
     "pair.onnx": ADD,
-    "pair.toml": FULL_BATCHES,
+    "pair.toml": full_batches(4),
     "fork.toml": step("pair", "a = 'x', b = 'x'", "sum = 'p'")
     + step("pair", "a = 'x', b = 'w'", "sum = 'q'"),
     "mistyped.toml": step("add", "a = 'x', b = 'x'", "sum = 'm'")
@@ -51,7 +50,7 @@ OURS = {
     "sum.toml": STATE,
     "brief.toml": STATE + "sequence_timeout = 0.05",
     "few.toml": STATE + "max_sequences = 2\nmax_state_memory = 12",
-    "merged.toml": STATE + FULL_BATCHES,
+    "merged.toml": STATE + full_batches(4),
     "wrong.onnx": MODELS["embed"],
     "wrong.toml": 'state.ids = "y"',
     "unfit/1/model.onnx": ACCUMULATOR,
