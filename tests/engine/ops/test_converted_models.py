@@ -120,7 +120,7 @@ MODELS = {
 
 
 def assert_agrees(model, *requests):
-    loaded = {mode: load(model, **MODES[mode]) for mode in ("plain", "optimized")}
+    loaded = {mode: load(model, **options) for mode, options in MODES.items()}
     for feeds in requests:
         expected = run_onnxruntime(model, feeds)
         for mode, ours in loaded.items():

@@ -9,12 +9,11 @@ from PIL import Image
 
 from tenserve_engine import load
 from tests.engine.ops.nn.sweeps import SWEEPS, Dice
-from tests.support.arrays import floats, ints, scalar
+from tests.support.arrays import floats, ints, normal, scalar
 from tests.support.oracle import MODES, assert_same, case, microsoft
 from tests.support.rule_checks import assert_rules_hold
 
 dice = Dice(0)
-normal = dice.normal
 
 
 def run(one, mode="plain"):
