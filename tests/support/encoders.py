@@ -95,6 +95,19 @@ def _dense(x, y, weight, quantized):
     """
 
 
+def _product(a, b, y, quantized):
+    if not quantized:
+        return f"{y} = MatMul({a}, {b})"
+    return f"""
+        {a}_bytes, {a}_unit, {a}_middle = DynamicQuantizeLinear({a})
+        {b}_bytes, {b}_unit, {b}_middle = DynamicQuantizeLinear({b})
+        {y}_sums = MatMulInteger({a}_bytes, {b}_bytes, {a}_middle, {b}_middle)
+        {y}_floats = Cast<to = 1>({y}_sums)
+        {y}_scale = Mul({a}_unit, {b}_unit)
+        {y} = Mul({y}_floats, {y}_scale)
+    """
+
+
 def _attention(form, mask, n):
     if form == "vendor":
         attributes = f"num_heads = {HEADS}, unidirectional = {int(mask == 'causal')}"
@@ -112,11 +125,11 @@ def _attention(form, mask, n):
     scaling = f"Tanh(raw{n})" if form == "capped" else f"Mul(raw{n}, half)"
     masking = f"Identity(scaled{n})" if mask == "none" else f"Add(scaled{n}, mask)"
     return f"""{text}
-        raw{n} = MatMul(qh{n}, kh{n})
+        {_product(f"qh{n}", f"kh{n}", f"raw{n}", form == "quantized")}
         scaled{n} = {scaling}
         scores{n} = {masking}
         shares{n} = Softmax(scores{n})
-        by_head{n} = MatMul(shares{n}, vh{n})
+        {_product(f"shares{n}", f"vh{n}", f"by_head{n}", form == "quantized")}
         by_token{n} = Transpose<perm = [0, 2, 1, 3]>(by_head{n})
         mixed{n} = Reshape(by_token{n}, merged)
     """

@@ -55,8 +55,9 @@ def test_layers_run_once_for_all_requests(name):
 
 @pytest.mark.parametrize("kernels", [False, True])
 @pytest.mark.parametrize("head", ["states", "mean"])
-def test_dynamic_quantization_keeps_each_requests_own_range(head, kernels):
-    model = load(encoder(head=head, quantized=True), kernels=kernels)
+@pytest.mark.parametrize("attention", ["plain", "quantized"])
+def test_dynamic_quantization_keeps_each_requests_own_range(attention, head, kernels):
+    model = load(encoder(attention=attention, head=head, quantized=True), kernels=kernels)
     assert model.packing.packs and not model.batching.safe
     requests = requests_of(SIZES, 0)
     assert_solo_answers(model, requests, requests_of(SIZES, 1))

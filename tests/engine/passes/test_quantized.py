@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tenserve_engine import load
+from tenserve_engine import RunOptions, load
 from tests.support.arrays import normal
 from tests.support.oracle import MODES, assert_same, in_every_mode, parse, run_onnxruntime
 from tests.support.planning import planned_operators
@@ -215,3 +215,23 @@ def test_a_dynamically_quantized_convolution_is_one_product():
     plain, optimized, compiled = (load(model, **mode).run(feeds) for mode in MODES.values())
     assert_same(optimized, plain, rtol=0, atol=0)
     assert_same(compiled, plain, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("zero_points", ["a_zero, b_zero", "a_zero", '"", b_zero'])
+def test_a_product_of_two_quantized_activations_stays_on_kernels(zero_points):
+    model = parse(
+        f"""g (float[n, 5, 64] a, float[n, 7, 64] b) => (float[] y) {{
+            turned = Transpose<perm = [0, 2, 1]>(b)
+            a_levels, a_scale, a_zero = DynamicQuantizeLinear(a)
+            b_levels, b_scale, b_zero = DynamicQuantizeLinear(turned)
+            sums = MatMulInteger(a_levels, b_levels, {zero_points})
+            y = Cast<to = 1>(sums)
+        }}"""
+    )
+    compiled = load(model, kernels=True)
+    # Each shift moves the zero points, which a replayed tape must follow.
+    for shift in 0, 2, -1, 9:
+        feeds = {"a": normal(2, 5, 64) + shift, "b": normal(2, 7, 64) - shift}
+        assert_same(compiled.run(feeds), run_onnxruntime(model, feeds), rtol=0, atol=0)
+    steps = compiled.run(feeds, options=RunOptions(profile=True)).profile
+    assert [step.kernel for step in steps][-3:] == [*["int8.dequantize"] * 2, "gemm.batched"]

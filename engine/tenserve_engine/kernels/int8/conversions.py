@@ -10,7 +10,7 @@ import numpy as np
 from tenserve_engine.decline import Decline
 from tenserve_engine.device.launcher import Launcher
 from tenserve_engine.device.routine import JOBS_KEPT, Routine
-from tenserve_engine.ir import Array
+from tenserve_engine.ir import Array, Value
 from tenserve_engine.ir.dtypes import FLOAT32, UINT8
 from tenserve_engine.ir.sizes import Ints, ceil_divide, round_up
 from tenserve_engine.kernels.contract import Kernel
@@ -65,16 +65,15 @@ def _mapping(
     assert x_type is not None and out_type is not None
     code, copier, fallback = site.link(routine), Copier(site, x_type), site.fallback
 
-    def apply(launcher: Launcher, x: Array, other: Array | None = None) -> Array:
+    def apply(launcher: Launcher, x: Array, other: Array | None = None, **more: Array) -> Array:
         if other is not None and other.shape != x.shape:
             return fallback(launcher, "the inputs broadcast", x, other)
         order, inverse = _orders(x)
         x = copier.dense(launcher, x.transpose(order))
         out = launcher.empty(x.shape, out_type)
         if x.size:
-            more = (
-                {} if other is None else {"other": copier.dense(launcher, other.transpose(order))}
-            )
+            if other is not None:
+                more["other"] = copier.dense(launcher, other.transpose(order))
             job = _flat_job(launcher.threads, x.size, **fields)
             launcher.launch(code, job, x=x, out=out, **constants, **more)
         return out.transpose(inverse)
@@ -83,14 +82,21 @@ def _mapping(
 
 
 def _conversion(site: KernelSite, routine: Routine, types: tuple[Any, Any]) -> Kernel | Decline:
-    node, scale, zero = site.node, site.constant(1), site.constant(2)
+    node, scale = site.node, site.constant(1)
+    zero = site.input(2) or Value.of(np.zeros((), UINT8))
     if (node.operands[0].dtype, node.outputs[0].dtype) != types or site.attributes.get("precision"):
         return Decline("it does not convert between float32 and uint8")
-    zero = np.zeros((), UINT8) if site.input(2) is None else zero
-    if scale is None or zero is None or (scale.size, zero.size, zero.dtype) != (1, 1, UINT8):
-        return Decline("the scale and the zero point are not each one constant number")
-    fields = {"scale": scale.item(), "zero_point": zero.item()}
-    return Kernel(_mapping(site, routine, fields), node.inputs[:1])
+    if scale is None or scale.size != 1:
+        return Decline("the scale is not one constant number")
+    if zero.shape not in ((), (1,)) or zero.dtype != UINT8:
+        return Decline("the zero point is not one uint8")
+    if zero.constant is not None:
+        fields = {"scale": scale.item(), "zero_point": zero.constant.item()}
+        return Kernel(_mapping(site, routine, fields), node.inputs[:1])
+    if routine is not DEQUANTIZE:
+        return Decline("the zero point is not a constant")
+    apply = _mapping(site, routine, {"scale": scale.item()})
+    return Kernel(lambda launcher, x, at: apply(launcher, x, x_zero=at), [node.inputs[0], zero])
 
 
 @kernel("QuantizeLinear", float32=(0, 1))

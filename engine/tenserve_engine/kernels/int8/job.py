@@ -182,7 +182,9 @@ class FlatJob(RoundingFields, Job):
 
 _CONVERSIONS = "kernels.int8.native.conversions"
 QUANTIZE = Routine(f"{_CONVERSIONS}.quantize", FlatJob, x=FLOAT32, out=UINT8)
-DEQUANTIZE = Routine(f"{_CONVERSIONS}.dequantize", FlatJob, x=UINT8, out=FLOAT32)
+DEQUANTIZE = Routine(
+    f"{_CONVERSIONS}.dequantize", FlatJob, x=UINT8, x_zero=optional(UINT8), out=FLOAT32
+)
 ADD = Routine(f"{_CONVERSIONS}.add", FlatJob, x=UINT8, other=UINT8, out=UINT8)
 LOOK_UP = Routine(f"{_CONVERSIONS}.look_up", FlatJob, x=BYTES, table=BYTES, out=BYTES)
 

@@ -181,6 +181,18 @@ def integer_matmul(edit: Editor, sums: Value, scale: Value) -> Replacement:
     return _rescaled_sums(edit, sums, scale)
 
 
+@rule(lambda: ops.Cast(ops.MatMulInteger().named("sums")))
+def product_of_activations(edit: Editor, sums: Value) -> Replacement:
+    """Quantized attention, whose centered levels are whole numbers in float32."""
+    a, b, a_zero, b_zero = map(producer_of(sums).input, range(4))
+    if not a or not b or b.constant is not None or not is_float32(edit.result):
+        return None
+    if any(zero and zero.shape not in _ONE_NUMBER for zero in (a_zero, b_zero)):
+        return Decline("a zero point is not one number")
+    one, pairs = Value.of(np.ones((), FLOAT32)), ((a, a_zero), (b, b_zero))
+    return edit.add("MatMul", *(edit.add("DequantizeLinear", x, one, zero) for x, zero in pairs))
+
+
 @rule(lambda: ops.Cast(ops.ConvInteger().named("sums")))
 def integer_convolution(edit: Editor, sums: Value) -> Replacement:
     return _rescaled_sums(edit, sums, None)
@@ -271,6 +283,7 @@ def absorb_clip(edit: Editor, product: Value, table: Value) -> Replacement:
 GROUP_RULES = [dequantized_convolution, dequantized_matmul, dequantized_gemm, absorb_padding]
 RULES = [
     integer_matmul,
+    product_of_activations,
     integer_convolution,
     absorb_scale,
     requantize_product,

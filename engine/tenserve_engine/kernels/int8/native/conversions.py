@@ -94,9 +94,13 @@ def _dequantize(x: Term, count: Term, scale: Term, zero_point: Term, out: Term) 
 
 
 @implements(DEQUANTIZE)
-def dequantize(job: FlatJob, task: int, scratch: Floats, x: Bytes, out: Floats) -> None:
+def dequantize(
+    job: FlatJob, task: int, scratch: Floats, x: Bytes, x_zero: Bytes, out: Floats
+) -> None:
+    """A zero point that is computed in the run replaces the job's."""
     start, count = _part(job, task)
-    _dequantize(x + start, count, job.scale, job.zero_point, out + start)
+    zero_point = x_zero[0] if address_of(x_zero) else job.zero_point
+    _dequantize(x + start, count, job.scale, zero_point, out + start)
 
 
 @traced
