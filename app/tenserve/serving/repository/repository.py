@@ -36,7 +36,6 @@ Files = dict[str, list[ModelFile]]
 _log = logging.getLogger(__name__)
 
 _LOADER_THREADS = 2
-_HANDOVER_SECONDS = 0.01
 
 
 class Repository:
@@ -51,7 +50,7 @@ class Repository:
         self._scanner = Scanner(settings)
         self._loader = Loader(settings, waits_for_kernels=waits_for_kernels)
         self.catalog = Catalog()
-        self._demand_loads: dict[tuple[str, int], asyncio.Task[ServedModel]] = {}
+        self._demand_loads: dict[tuple[str, int], asyncio.Task[None]] = {}
         self._awaits: dict[str, str] = {}
         """For each pipeline that is loading, the model that it waits for."""
         self._residency = Residency(self.catalog, settings.max_model_memory, self._close)
@@ -76,7 +75,10 @@ class Repository:
         """A model that stays open until its `release` is called. It is loaded if need be."""
         if version is not None or (model := self.catalog.defaults.get(name)) is None:
             name, number, entry = self.catalog.find(name, version)
-            model = entry.model or await asyncio.shield(self._on_demand(name, number))
+            # Another load may unload it again before this request has its turn.
+            while (model := entry.model) is None:
+                await asyncio.shield(self._on_demand(name, number))
+                _, _, entry = self.catalog.find(name, str(number))
         model.acquire()
         return model
 
@@ -206,22 +208,18 @@ class Repository:
                     await self._change(name, entry, partial(entry.empty, State.LEFT_OUT))
             return next(filter(None, problems), None)
 
-    def _on_demand(self, name: str, version: int) -> asyncio.Task[ServedModel]:
+    def _on_demand(self, name: str, version: int) -> asyncio.Task[None]:
         """The task that loads a version. Requests that arrive meanwhile share it."""
 
-        async def load() -> ServedModel:
+        async def load() -> None:
             try:
                 if name not in self._found:
                     raise NotFound(f"model {name!r} is unavailable: its file is gone")
                 await self._refresh(name, self._found[name], [version])
-                if not (model := self.catalog.find(name, str(version))[2].model):
+                if not self.catalog.find(name, str(version))[2].model:
                     raise Unavailable(f"model {name!r} finds no room within --max-model-memory")
             finally:
                 del self._demand_loads[name, version]
-            # Even if the next load unloads it, it stays open for those who waited.
-            model.acquire()
-            asyncio.get_running_loop().call_later(_HANDOVER_SECONDS, model.release)
-            return model
 
         if (name, version) not in self._demand_loads:
             self._demand_loads[name, version] = asyncio.create_task(load())
