@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import tritonclient.http as triton
 import tritonclient.http.aio as triton_aio
-from tritonclient.utils import InferenceServerException
+from tritonclient.utils import InferenceServerException, triton_to_np_dtype
 
 import tenserve
 from tenserve.wire.datatypes import DTYPES
@@ -95,7 +95,8 @@ def test_repository(call):
     [(name, binary) for name in DTYPES for binary in (True, False) if binary or name != "BF16"],
 )
 def test_every_datatype(call, datatype, binary):
-    array = sample(datatype)
+    # Older releases of the client hold BF16 in float32.
+    array = sample(datatype).astype(triton_to_np_dtype(datatype))
     outputs = [triton.InferRequestedOutput("y", binary)]
     result = call("infer", f"echo-{datatype}", [as_input(array, datatype, binary)], outputs=outputs)
     assert_equal(result.as_numpy("y"), array)

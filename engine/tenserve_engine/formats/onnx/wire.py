@@ -72,21 +72,24 @@ def looks_like_onnx(buffer: memoryview) -> bool:
 
 def parse(buffer: memoryview) -> tuple[ModelProto, dict[bytes, Payload]]:
     """The model, and the data that its tokens stand for."""
-    walker = _Walker(buffer)
+    walker = _Walker(buffer, _LARGE)
     pieces = walker.slim("model", 0, len(buffer), depth=0)
     if sum(map(len, pieces)) > _MAX_REMAINDER:
         raise LoadError("apart from raw tensor data, the file holds more than 2 GiB")
     try:
         return ModelProto.FromString(b"".join(pieces)), walker.payloads
     except (DecodeError, UnicodeDecodeError) as error:
-        too_deep = "depth" in str(error).lower()
-        raise LoadError(TOO_DEEP if too_deep else f"{_DAMAGED}: {error}") from error
+        # protobuf may not say why, so look for the cause in the small messages too.
+        _Walker(buffer, 0).slim("model", 0, len(buffer), depth=0)
+        raise LoadError(f"{_DAMAGED}: {error}") from error
 
 
 class _Walker:
-    def __init__(self, buffer: memoryview) -> None:
+    """Enters the messages of at least `least_size` bytes, and leaves the rest to protobuf."""
+
+    def __init__(self, buffer: memoryview, least_size: int) -> None:
         self.payloads: dict[bytes, Payload] = {}
-        self._buffer = buffer
+        self._buffer, self._least_size = buffer, least_size
         self._nodes = 0
 
     def slim(self, message: str, start: int, end: int, depth: int) -> list[memoryview | bytes]:
@@ -103,7 +106,7 @@ class _Walker:
             self._nodes += child == "node"
             if self._nodes > MAX_NODES:  # Now, before protobuf spends memory on them.
                 raise LoadError(TOO_LARGE)
-            if child and field.end - field.content >= _LARGE:
+            if child and field.end - field.content >= self._least_size:
                 inner = self.slim(child, field.content, field.end, depth + (child == "graph"))
                 header = _block_header(field.number, sum(map(len, inner)))
                 pieces += [self._buffer[start : field.start], header, *inner]
