@@ -3,6 +3,9 @@
 There is no barrier: the caller starts at once and withdraws its offer from any worker that has
 not taken it by the end, so a sleeping or descheduled worker costs nothing.
 
+Each thread starts on its own part of the tasks, and then helps with the others'. So from layer to
+layer it keeps to the same rows, which are in its own cache.
+
 A mailbox goes from IDLE to CLAIMED to OFFERED by a caller, to BUSY and DONE by its worker, and
 back to IDLE by the same caller. So several runs can share the workers without a lock.
 """
@@ -27,8 +30,9 @@ _TRIES_BEFORE_SLEEP = 1500
 
 _CODE, _JOB, _OPERANDS = range(3)
 _TASKS, _KEEPS_SUBNORMALS = map(list(struct_fields(Job)).index, ("tasks", "keeps_subnormals"))
-# What the threads of a launch share. The counter of tasks has a cache line to itself.
-_NEXT_TASK, _COMMAND, _TEAM = 8, 24, 25
+# What the threads of a launch share. Each part's next task has a pair of cache lines to itself.
+_COMMAND, _TEAM, _PARTS = range(3)
+_PART_STRIDE, _MOST_PARTS = 16, 32
 
 # Where CPython and numpy keep these is part of their ABIs, in 8-byte words.
 _OBJECT_HEADER = object.__basicsize__ // 8
@@ -102,9 +106,12 @@ def launch(command: Ints, team: Ints) -> None:
         as_ints(team[Team.POOL.value]),
         team + Team.INVITED.value,
     )
-    shared[_NEXT_TASK], shared[_COMMAND], shared[_TEAM] = 0, address_of(command), address_of(team)
     share, tasks = as_ints(team[Team.SHARE.value])[0], as_ints(command[_JOB])[_TASKS]
     wanted, workers = min(team[Team.SEATS.value], share, tasks) - 1, pool[0]
+    parts = max(min(wanted + 1, _MOST_PARTS), 1)
+    shared[_COMMAND], shared[_TEAM], shared[_PARTS] = address_of(command), address_of(team), parts
+    for part in range(parts):
+        shared[(1 + part) * _PART_STRIDE] = part * tasks // parts
     # The search starts at the last launch's first worker, whose caches hold this run's data.
     count, worker = 0, invited[0]
     for _ in range(workers if wanted > 0 else 0):
@@ -160,11 +167,15 @@ def take_tasks(shared: Ints, seat: int) -> None:
     scratch = team[Team.SCRATCH.value] + seat * team[Team.SCRATCH_STRIDE.value]
     mode = float_mode()
     set_float_mode(mode & ~FLUSH_SUBNORMALS if job[_KEEPS_SUBNORMALS] else mode | FLUSH_SUBNORMALS)
-    while seat < share[0]:
-        task = _add(shared + _NEXT_TASK, 1)
-        if task >= job[_TASKS]:
-            break
-        _run_task(command, task, scratch)
+    parts = shared[_PARTS]
+    for turn in range(parts):
+        part = (seat + turn) % parts
+        next_task, stop = shared + (1 + part) * _PART_STRIDE, (part + 1) * job[_TASKS] // parts
+        while seat < share[0]:
+            task = _add(next_task, 1)
+            if task >= stop:
+                break
+            _run_task(command, task, scratch)
     set_float_mode(mode)
 
 
@@ -189,7 +200,7 @@ def _declare_replace(_: Any, pointer: Any, expected: Any, new: Any) -> Any:
 
 def _declare_stack_words(_: Any) -> Any:
     def emit(_: Any, builder: Any, __: Any, ___: Any) -> Any:
-        return cgutils.alloca_once(builder, _WORD, size=max(_TEAM + 1, COMMAND_SIZE))
+        return cgutils.alloca_once(builder, _WORD, size=(1 + _MOST_PARTS) * _PART_STRIDE)
 
     return NUMBA_TYPES[Ints](), emit
 
