@@ -20,7 +20,7 @@ from benchmarks.generation.peers import Peer
 from benchmarks.serving.processes import tenserve
 from tenserve_engine import GenerateOptions, Generator
 from tenserve_engine.formats import read_model
-from tenserve_engine.generation.ports import Ports, counted
+from tenserve_engine.generation.ports import Ports, counter_value
 from tenserve_engine.ops import BUILT_IN
 
 TEXTS = sorted((Path(__file__).parents[2] / "docs").glob("*.md"))
@@ -47,7 +47,7 @@ def onnxruntime_logprobs(path: Path, passages: list[list[int]]) -> list[float]:
     }
     logprobs = []
     for ids in passages:
-        feeds = {counter.name: counted(counter, 0, len(ids)) for counter in ports.counters}
+        feeds = {counter.name: counter_value(counter, 0, len(ids)) for counter in ports.counters}
         feeds |= {ports.tokens.name: np.array([ids]), **empty}
         logits = session.run(["logits"], feeds)[0][0, :-1].astype(np.float32)
         logits -= logits.max(1, keepdims=True)
